@@ -1,0 +1,59 @@
+"""Run a Hate-CLIPper bundle, with no torch.
+
+>>> from hcedge import Classifier
+>>> result = Classifier("bundle").predict("meme.png", "its caption")
+>>> result.score, result.label
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hcedge.errors import (
+    BundleError,
+    DeviceError,
+    HcedgeError,
+    InputError,
+    ManifestError,
+    MissingExtraError,
+)
+
+if TYPE_CHECKING:
+    from hcedge.classifier import Classifier
+    from hcedge.evaluation import evaluate
+    from hcedge.limits import Limits
+    from hcedge.manifests import Columns, Manifest
+    from hcedge.prediction import Prediction
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BundleError",
+    "Classifier",
+    "Columns",
+    "DeviceError",
+    "HcedgeError",
+    "InputError",
+    "Limits",
+    "Manifest",
+    "ManifestError",
+    "MissingExtraError",
+    "Prediction",
+    "evaluate",
+]
+
+# Loaded on first use, so that `hcedge --help` does not wait for NumPy.
+_MODULES = {
+    "Classifier": "classifier",
+    "Columns": "manifests",
+    "Limits": "limits",
+    "Manifest": "manifests",
+    "Prediction": "prediction",
+    "evaluate": "evaluation",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'hcedge' has no attribute {name!r}")
+        return getattr(import_module(f"hcedge.{_MODULES[name]}"), name)

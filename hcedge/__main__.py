@@ -1,0 +1,3 @@
+from hcedge.cli import main
+
+main(prog_name="hcedge")

@@ -1,0 +1,10 @@
+"""Names for the array types that pass between modules."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+Floats = NDArray[np.floating]
+Integers = NDArray[np.integer]
+Flags = NDArray[np.bool_]
+Tokens = list[int]

@@ -1,0 +1,34 @@
+"""What runs the towers and the head."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from hcedge.arrays import Floats, Integers, Pixels, Tokens
+
+
+class Backend(Protocol):
+    """A model on a device. Safe to call from several threads."""
+
+    @property
+    def hardware(self) -> str:
+        """The processor and the engine, in words."""
+
+    def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
+        """Pooled features of frames and of caption windows. The two need not be equally many."""
+
+    def score(self, image_features: Floats, text_features: Floats) -> Floats:
+        """Scores [pairs, outputs] of features paired row by row."""
+
+    def close(self) -> None:
+        """Free the model's memory."""
+
+
+def text_inputs(windows: Sequence[Tokens], length: int | None = None) -> dict[str, Integers]:
+    """The text tower's inputs. Attention is causal, so the padding on the right changes nothing before it."""
+    lengths = np.array([len(window) for window in windows], np.int32)
+    ids = np.zeros((len(windows), length or lengths.max()), np.int32)
+    for row, window in zip(ids, windows, strict=True):
+        row[: len(window)] = window
+    return {"token_ids": ids, "lengths": lengths}

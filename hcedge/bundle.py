@@ -1,0 +1,141 @@
+"""The bundle format: a movable folder of ONNX graphs, described by `bundle.json`."""
+
+import hashlib
+import os
+import zipfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from tokenizers import Tokenizer
+
+from hcedge.documents import read_document
+from hcedge.errors import BundleError
+from hcedge.gate import Parity
+from hcedge.prediction import Output
+from hcedge.preprocessing import Preprocessing
+
+FORMAT_VERSION = 1
+INDEX = "bundle.json"
+
+Target = Literal["cpu", "nvidia"]
+Precision = Literal["fp32", "fp16", "int8"]
+CheckedOn = Literal["memes", "training memes", "generated probes"]
+
+# Plain relative names only: no drive, no root and no "..".
+_Name = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+
+
+class File(msgspec.Struct, frozen=True):
+    path: _Name
+    size: int
+    sha256: str
+
+    @classmethod
+    def describe(cls, folder: Path, path: Path) -> "File":
+        return cls(path.relative_to(folder).as_posix(), path.stat().st_size, _sha256(path))
+
+    def verify(self, folder: Path) -> Path:
+        path = folder / self.path
+        if not path.is_file():
+            raise BundleError(f"{path} is missing: copy the whole bundle again")
+        if path.stat().st_size != self.size or _sha256(path) != self.sha256:
+            raise BundleError(f"{path} is damaged (its checksum differs from {INDEX}): copy the bundle again")
+        return path
+
+
+class Graph(msgspec.Struct, frozen=True):
+    """An ONNX file and the file beside it that holds its weights."""
+
+    onnx: File
+    weights: File
+
+
+class Variant(msgspec.Struct, frozen=True):
+    """One target at one precision, which has passed the gate."""
+
+    target: Target
+    precision: Precision
+    image: Graph
+    text: Graph
+    head: Graph
+    parity: Parity
+    checked_on: CheckedOn
+    float_layers: tuple[str, ...] = ()
+    """Layers that were returned to float so that INT8 passes."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.target}-{self.precision}"
+
+    @property
+    def graphs(self) -> dict[str, Graph]:
+        return {"image": self.image, "text": self.text, "head": self.head}
+
+    @property
+    def files(self) -> list[File]:
+        return [file for graph in self.graphs.values() for file in (graph.onnx, graph.weights)]
+
+    @property
+    def megabytes(self) -> float:
+        return sum(file.size for file in self.files) / 1e6
+
+    def verify(self, folder: Path) -> dict[str, Path]:
+        """Check every file, and give each graph's path."""
+        _verify_all(self.files, folder)
+        return {name: folder / graph.onnx.path for name, graph in self.graphs.items()}
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The model that a bundle was made from."""
+
+    backbone: str
+    fusion: str
+    fingerprint: str
+    notes: tuple[str, ...] = ()
+
+
+class Bundle(msgspec.Struct, frozen=True):
+    """The contents of `bundle.json`."""
+
+    format_version: int
+    hcedge_version: str
+    model: Origin
+    preprocessing: Preprocessing
+    outputs: Annotated[tuple[Output, ...], msgspec.Meta(min_length=1)]
+    tokenizer: File
+    variants: Annotated[tuple[Variant, ...], msgspec.Meta(min_length=1)]
+
+    @classmethod
+    def read(cls, folder: str | os.PathLike[str]) -> "Bundle":
+        if is_model(Path(folder)):
+            raise BundleError(f"{folder} is not a bundle folder. If it is a model, make one with `hcedge export`")
+        return read_document(Path(folder) / INDEX, cls, FORMAT_VERSION, BundleError)
+
+    def verify(self, folder: Path) -> None:
+        _verify_all({self.tokenizer, *(file for variant in self.variants for file in variant.files)}, folder)
+
+    def load_tokenizer(self, folder: Path) -> Tokenizer:
+        return Tokenizer.from_file(str(self.tokenizer.verify(folder)))
+
+
+def is_model(path: Path) -> bool:
+    """Whether `path` looks like a model folder or a checkpoint, which only the export side can run."""
+    if not path.is_file():
+        return (path / "model.json").is_file()
+    return path.suffix in (".ckpt", ".pt", ".pth") or zipfile.is_zipfile(path)
+
+
+def _verify_all(files: Iterable[File], folder: Path) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda file: file.verify(folder), files))
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,57 @@
+"""The `hcedge` command. Each subcommand parses its options, calls the library and prints.
+
+The library is imported inside the commands, so that `--help` is instant and the runtime never loads torch.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+import click
+
+from hcedge import __version__
+from hcedge.cli import running, workstation
+from hcedge.errors import HcedgeError
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from hcedge.progress import write_line
+
+        write_line(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (HcedgeError, OSError) as error:
+            from hcedge.progress import write_line
+
+            write_line(f"Error: {error}")
+            ctx.exit(getattr(error, "exit_status", 1))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="hcedge")
+@click.option("-q", "--quiet", is_flag=True, help="Show no progress, only warnings and results.")
+def main(quiet: bool) -> None:
+    """Run the Hate-CLIPper meme classifier fast, with proof that it gives the answers of the model you trained.
+
+    Exit status: 0, 1 if a meme or the parity gate failed, 2 for a wrong call.
+    """
+    log = logging.getLogger("hcedge")
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is cleared
+
+
+for _command in (*workstation.COMMANDS, *running.COMMANDS):
+    main.add_command(_command)

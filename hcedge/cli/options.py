@@ -1,0 +1,140 @@
+"""Groups of options that several commands share. Each reaches its command as one value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hcedge.limits import Limits
+
+if TYPE_CHECKING:
+    from hcedge.manifests import Columns
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+EXISTING = click.Path(exists=True, path_type=Path)
+NEW = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+
+
+def _group(name: str, build: Callable[..., Any], **options: tuple[str, dict[str, Any]]) -> Decorator:
+    """Add `options`, each a flag and click's settings, and pass `build(**their values)` as the argument `name`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> Any:
+            built = build(**{key: values.pop(f"{name}_{key}") for key in options})
+            return command(**values, **{name: built})
+
+        for key, (flag, settings) in reversed(options.items()):
+            click.option(flag, f"{name}_{key}", **settings)(gathered)
+        return gathered
+
+    return decorate
+
+
+def named_numbers(option: str, assignments: tuple[str, ...], names: list[str]) -> dict[str, float]:
+    """Parse NAME=NUMBER pairs."""
+    numbers = {}
+    for assignment in assignments:
+        name, _, number = assignment.partition("=")
+        try:
+            numbers[names[names.index(name.replace("-", "_"))]] = float(number)
+        except ValueError:
+            message = f"{assignment!r} is not NAME=NUMBER with one of {', '.join(names)}"
+            raise click.BadParameter(message, param_hint=option) from None
+    return numbers
+
+
+def _limits(assignments: tuple[str, ...]) -> Limits:
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = None  # this process is ours, so hcedge's limit is the only one
+    kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Limits)}
+    try:
+        return Limits(
+            **{name: kinds[name](n) for name, n in named_numbers("--limit", assignments, list(kinds)).items()}
+        )
+    except (ValueError, OverflowError) as error:
+        raise click.BadParameter(str(error), param_hint="--limit") from None
+
+
+def _columns(**names: Any) -> Columns:
+    from hcedge.manifests import Columns
+
+    return Columns(**names)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _option(flag: str, text: str, **settings: Any) -> tuple[str, dict[str, Any]]:
+    return flag, {"help": text, **settings}
+
+
+def _choice(flag: str, text: str, *choices: str) -> tuple[str, dict[str, Any]]:
+    return _option(flag, text, type=click.Choice(choices))
+
+
+limits = _group(
+    "limits",
+    _limits,
+    assignments=_option(
+        "--limit", "Change a bound on one meme, as in megapixels=200.", multiple=True, metavar="NAME=N"
+    ),
+)
+
+columns = _group(
+    "columns",
+    _columns,
+    **{
+        role: _option(f"--{role}-column", f"The manifest's {role} column, if it is not {usual}.", metavar="NAME")
+        for role, usual in (("image", "img"), ("caption", "text"), ("label", "label"), ("id", "id"))
+    },
+    positive=_option(
+        "--positive", "A label that means hateful, if labels are not 0 and 1.", multiple=True, metavar="NAME"
+    ),
+    negative=_option(
+        "--negative", "A label that means not hateful, if there are several.", multiple=True, metavar="NAME"
+    ),
+)
+
+device = _group(
+    "device",
+    _given,
+    device=_option("--device", "Where to run: auto (the default) or cpu.", metavar="DEVICE"),
+    precision=_choice("--precision", "The variant to run. By default, the fastest.", "auto", "fp32", "fp16", "int8"),
+    threads=_option("--threads", "CPU threads. By default, as many as this process may use.", type=COUNT),
+)
+
+checkpoint = _group(
+    "checkpoint",
+    _given,
+    fusion=_choice(
+        "--fusion", "Upstream checkpoint: needed if its head is cross-shaped.", "align", "cross", "cross_nd"
+    ),
+    activation=_choice("--activation", "Upstream checkpoint: OpenAI's weights use quick_gelu.", "quick_gelu", "gelu"),
+    caption_mode=_option("--caption-mode", "Upstream checkpoint: its caption_mode. By default, none.", metavar="MODE"),
+    repair_captions=_option(
+        "--repair-captions/--no-repair-captions",
+        "Upstream checkpoint: whether its tokenizer ran ftfy. By default, it did.",
+        default=None,
+    ),
+    image_heads=_option("--image-heads", "Upstream checkpoint: the image encoder's attention heads.", type=COUNT),
+    text_heads=_option("--text-heads", "Upstream checkpoint: the text encoder's attention heads.", type=COUNT),
+)
+
+long_captions = click.option(
+    "--long-captions",
+    type=click.Choice(["windows", "truncate"]),
+    help="Past 77 tokens, score overlapping windows (the default), or cut as upstream does.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")

@@ -1,0 +1,68 @@
+"""Printing reports."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from hcedge import tables
+from hcedge.bundle import Bundle
+from hcedge.evaluation import Evaluation
+from hcedge.parity import ParityReport
+from hcedge.progress import log, printable
+from hcedge.runs import Failure
+
+_FAILURES_SHOWN = 10
+
+
+def print_json(report: object) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(report), indent=2))
+
+
+def print_sections(*sections: str | tables.Table) -> None:
+    click.echo("\n\n".join(section if isinstance(section, str) else tables.aligned(section) for section in sections))
+
+
+def print_evaluation(evaluation: Evaluation, what: str = "memes") -> None:
+    failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
+    print_sections(
+        f"{evaluation.variant} at threshold {evaluation.threshold:g} on {evaluation.rows} {what}{failed}",
+        tables.metric_rows(evaluation),
+        tables.confusion_rows(evaluation),
+    )
+
+
+def print_parity(report: ParityReport) -> None:
+    parity = report.parity
+    cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
+    worst = [(str(row.id), f"{row.reference:.4f}", f"{row.variant:.4f}") for row in report.worst_rows]
+    print_sections(
+        f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
+        f"Run on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
+        tables.measure_rows(parity),
+        tables.side_rows(parity, report.variant),
+        [("worst rows", "reference", report.variant), *worst],
+    )
+
+
+def print_bundle(bundle: Bundle) -> None:
+    lines = [
+        f"Hate-CLIPper with {bundle.model.fusion} fusion on {bundle.model.backbone}",
+        *bundle.model.notes,
+        f"Long captions: {bundle.preprocessing.long_captions}",
+        *(f"Threshold for {output.name}: {output.threshold:g}" for output in bundle.outputs),
+        *(f"In float in {v.name}: {', '.join(v.float_layers)}" for v in bundle.variants if v.float_layers),
+    ]
+    print_sections("\n".join(map(printable, lines)), tables.variant_rows(bundle.variants))
+
+
+def finish(failures: Sequence[Failure], *, passed: bool = True) -> None:
+    """Name the memes that failed, and exit with 1 if there are any."""
+    for failure in failures[:_FAILURES_SHOWN]:
+        log.warning("%s: %s", printable(failure.id), printable(failure.error))
+    if failures:
+        log.warning("%d of the memes failed and were left out", len(failures))
+    if failures or not passed:
+        sys.exit(1)

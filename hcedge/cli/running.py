@@ -1,0 +1,162 @@
+"""The commands that run a bundle. Given a bundle, none of them needs torch."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hcedge.cli import options
+from hcedge.limits import Limits
+
+if TYPE_CHECKING:
+    from hcedge.manifests import Columns
+    from hcedge.preprocessing import LongCaptions
+    from hcedge.scoring import Scorer
+
+
+def _open_scorer(
+    path: Path, device: dict[str, Any], checkpoint: dict[str, Any], long_captions: LongCaptions | None, limits: Limits
+) -> Scorer:
+    """A bundle's classifier, or a model's PyTorch reference."""
+    from hcedge.bundle import is_model
+    from hcedge.classifier import Classifier
+
+    if not is_model(path):
+        if checkpoint or long_captions:
+            raise click.UsageError("A bundle records its own settings: give model options to `hcedge export`.")
+        return Classifier(path, **device, limits=limits)
+    if device.get("precision", "auto") not in ("auto", "fp32"):
+        raise click.UsageError("A model runs as the FP32 reference: `hcedge export` makes the other precisions.")
+    from hcedge_export import Assumptions, load_model
+
+    model = load_model(path, Assumptions(**checkpoint)).adjusted(long_captions=long_captions)
+    return model.reference(limits, device.get("device", "auto"), device.get("threads"))
+
+
+@click.command()
+@click.argument("bundle", type=options.EXISTING)
+@click.argument("memes", type=options.NEW)
+@click.option("--text", help="The caption. MEMES is then one image.")
+@click.option("-o", "--output", type=options.NEW, help="Write the results to this file.")
+@options.overwrite
+@options.device
+@options.columns
+@options.limits
+@options.long_captions
+@options.checkpoint
+def predict(
+    bundle: Path, memes: Path, text: str | None, output: Path | None, overwrite: bool, columns: Columns, **model: Any
+) -> None:
+    """Score one image, or every meme in a manifest or folder.
+
+    Prints a table on a terminal, and otherwise JSON Lines in input order. BUNDLE may also be a model folder or an
+    upstream checkpoint, which then runs in PyTorch.
+    """
+    from hcedge import images, results
+    from hcedge.manifests import Manifest, Meme
+    from hcedge.progress import log
+
+    single = text is not None or images.is_image(memes)
+    listed = [Meme(str(memes), memes, text)] if single else Manifest(memes, columns)
+    total = len(listed)
+    with (
+        results.results_file(output, overwrite=overwrite) if output else nullcontext(sys.stdout) as file,
+        _open_scorer(bundle, **model) as scorer,
+    ):
+        log.info("Running %s on %s", scorer.variant, scorer.backend.hardware)
+        failed = results.write_rows(results.predict_rows(scorer, listed, total), file)
+    if failed:
+        log.warning("%d of %d memes failed. Their rows say why", failed, total)
+        sys.exit(1)
+
+
+@click.command("eval")
+@click.argument("bundle", type=options.EXISTING)
+@click.argument("memes", type=options.EXISTING, nargs=-1, required=True)
+@options.as_json
+@options.device
+@options.columns
+@options.limits
+@options.long_captions
+@options.checkpoint
+def evaluate(bundle: Path, memes: tuple[Path, ...], as_json: bool, columns: Columns, **model: Any) -> None:
+    """Measure accuracy, weighted F1 and AUROC on labelled memes.
+
+    BUNDLE may also be a model folder or an upstream checkpoint, which then runs in PyTorch.
+    """
+    from hcedge import evaluation
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+
+    with _open_scorer(bundle, **model) as scorer:
+        report = evaluation.evaluate(scorer, *(Manifest(path, columns) for path in memes))
+    (reports.print_json if as_json else reports.print_evaluation)(report)
+    reports.finish(report.failures)
+
+
+@click.command()
+@click.argument("bundle", type=options.EXISTING)
+@click.argument("memes", type=options.EXISTING)
+@click.option(
+    "--reference",
+    type=options.EXISTING,
+    required=True,
+    help="The model, or its scores as saved by `hcedge predict MODEL MEMES -o FILE`. Scores need no torch.",
+)
+@options.as_json
+@options.device
+@options.columns
+@options.limits
+@options.checkpoint
+def parity(
+    bundle: Path,
+    memes: Path,
+    reference: Path,
+    as_json: bool,
+    device: dict[str, Any],
+    columns: Columns,
+    limits: Limits,
+    checkpoint: dict[str, Any],
+) -> None:
+    """Check that a variant gives the PyTorch reference's answers on these memes."""
+    from hcedge.bundle import is_model
+    from hcedge.classifier import Classifier
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+    from hcedge.parity import compare
+
+    manifest = Manifest(memes, columns)
+    with Classifier(bundle, **device, limits=limits) as classifier:
+        if is_model(reference):
+            from hcedge_export import Assumptions, check_parity
+
+            report = check_parity(classifier, manifest, reference, Assumptions(**checkpoint))
+        else:
+            report = compare(classifier, manifest, reference)
+    (reports.print_json if as_json else reports.print_parity)(report)
+    reports.finish(report.failures, passed=report.passed)
+
+
+@click.command()
+@click.argument("bundle", type=options.EXISTING, required=False)
+def info(bundle: Path | None) -> None:
+    """Show what this machine can run, and what a bundle holds."""
+    from hcedge import __version__
+    from hcedge.bundle import Bundle
+    from hcedge.cli import reports
+    from hcedge.devices import survey
+
+    index = Bundle.read(bundle) if bundle else None
+    reports.print_sections([("hcedge", __version__), *survey().items()])
+    if bundle and index:
+        click.echo()
+        reports.print_bundle(index)
+        index.verify(bundle)
+        click.echo("\nEvery file matches its checksum.")
+
+
+COMMANDS = (predict, evaluate, parity, info)

@@ -1,0 +1,137 @@
+"""The commands that need the `export` extra."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hcedge.cli import options
+
+if TYPE_CHECKING:
+    from hcedge.gate import Tolerances
+    from hcedge.manifests import Columns
+
+_REAL_DATA = """\
+With real data, as JSON Lines of {"id", "img", "text", "label"}:
+  hcedge train train.jsonl --val dev.jsonl -o model
+  hcedge export model -o bundle --data train.jsonl --check dev.jsonl
+  hcedge parity bundle test.jsonl --reference model
+  hcedge predict bundle meme.png --text "its caption\""""
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=options.NEW, default="hcedge-demo")
+@click.option("--backbone", default="ViT-B-32", show_default=True, help="An open_clip name or folder.")
+@options.overwrite
+def demo(folder: Path, backbone: str, overwrite: bool) -> None:
+    """Train, export, check and run a harmless model on drawn shapes. Needs no data."""
+    from hcedge import tables
+    from hcedge.cli import reports
+    from hcedge_export.demo import NOT_A_DETECTOR, run_demo
+
+    result = run_demo(folder, backbone, overwrite=overwrite)
+    slowest = max(result.milliseconds.values())
+    speed = [(name, f"{ms:.1f} ms", f"{slowest / ms:.1f}x") for name, ms in result.milliseconds.items()]
+    predictions = [
+        (meme.image.name, str(meme.caption), str(meme.label), f"{prediction.score:.3f}", str(prediction.label))
+        for meme, prediction in result.predictions
+    ]
+    again = shlex.join(["hcedge", "predict", str(folder / "bundle"), str(folder / "data" / "test.jsonl")])
+    reports.print_sections(
+        NOT_A_DETECTOR,
+        "Parity with the PyTorch reference",
+        tables.variant_rows(outcome.variant for outcome in result.export.outcomes if outcome.variant),
+        *result.export.problems,
+        "Accuracy on new samples, where neither the image nor the caption alone tells the label",
+        tables.metric_rows(result.evaluation),
+        [("file to score", "median", "speed"), *speed],
+        [("image", "caption", "wrong colour", "score", "flagged"), *predictions],
+        f"Run it again:\n  {again}",
+        _REAL_DATA,
+    )
+    reports.finish([], passed=not result.export.problems)
+
+
+@click.command()
+@click.argument("memes", metavar="TRAIN...", type=options.EXISTING, nargs=-1, required=True)
+@click.option("-o", "--output", type=options.NEW, required=True, help="The model folder to write.")
+@click.option("--val", type=options.EXISTING, help="Memes for calibrating scores. By default, a fifth of TRAIN.")
+@click.option("--backbone", default="ViT-L-14", show_default=True, help="An open_clip name or folder.")
+@click.option("--pretrained", help="An open_clip tag or a weights file. By default, OpenAI's weights.")
+@click.option("--fusion", type=click.Choice(["align", "cross"]), default="align", show_default=True)
+@click.option("--dim", type=options.COUNT, help="The head's width. By default, 1024 for align and 32 for cross.")
+@click.option("--layers", type=click.IntRange(min=0), default=1, show_default=True, help="Pre-output layers.")
+@click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
+@click.option("--cache", type=options.NEW, help="The folder for features. By default, in your cache folder.")
+@options.long_captions
+@options.overwrite
+@options.columns
+@options.limits
+def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Columns, **settings: Any) -> None:
+    """Fit a head on frozen CLIP features, and write a model folder."""
+    import hcedge_export
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+
+    settings["long_captions"] = settings["long_captions"] or "windows"
+    manifests = [Manifest(path, columns) for path in memes]
+    result = hcedge_export.train(manifests, output, val=Manifest(val, columns) if val else None, **settings)
+    reports.print_evaluation(result.validation, "validation memes")
+    click.echo(f"\nWrote {output}, trained on {result.rows} memes.")
+    reports.finish(result.failures)
+
+
+@click.command()
+@click.argument("model", type=options.EXISTING)
+@click.option("-o", "--output", type=options.NEW, required=True, help="The bundle folder to write.")
+@click.option("--data", type=options.EXISTING, help="Memes for calibrating INT8. They need no labels.")
+@click.option("--check", type=options.EXISTING, help="Memes for the gate. By default, rows of --data kept apart.")
+@click.option("--threshold", type=click.FloatRange(0, 1), help="Flag from this score on. By default, the model's own.")
+@click.option("--target", "targets", type=click.Choice(["cpu"]), multiple=True, help="Only this target.")
+@click.option("--precision", "precisions", type=click.Choice(["fp32", "int8"]), multiple=True, help="Only this one.")
+@click.option("--tolerance", multiple=True, metavar="NAME=X", help="Change a limit, as in int8.mean_difference=0.02.")
+@options.long_captions
+@options.overwrite
+@options.columns
+@options.limits
+@options.checkpoint
+def export(
+    model: Path, output: Path, tolerance: tuple[str, ...], columns: Columns, checkpoint: dict[str, Any], **settings: Any
+) -> None:
+    """Turn a model folder or an upstream checkpoint into a bundle.
+
+    Only variants that pass the parity gate are written.
+    """
+    import hcedge_export
+    from hcedge.bundle import Bundle
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+
+    settings |= {role: Manifest(settings[role], columns) for role in ("data", "check") if settings[role]}
+    assumptions = hcedge_export.Assumptions(**checkpoint)
+    result = hcedge_export.export(model, output, tolerances=_tolerances(tolerance), assumptions=assumptions, **settings)
+    reports.print_bundle(Bundle.read(output))
+    click.echo()
+    reports.print_sections(*result.problems, f"Wrote {output}.")
+    reports.finish(result.failures, passed=not result.problems)
+
+
+def _tolerances(assignments: tuple[str, ...]) -> dict[str, Tolerances]:
+    import msgspec
+
+    from hcedge.gate import TOLERANCES, Tolerances
+
+    tolerances = dict(TOLERANCES)
+    names = [f"{precision}.{field}" for precision in TOLERANCES for field in Tolerances.__struct_fields__]
+    for name, limit in options.named_numbers("--tolerance", assignments, names).items():
+        if not 0 <= limit <= 1:
+            raise click.BadParameter(f"{name} is a fraction from 0 to 1", param_hint="--tolerance")
+        precision, field = name.split(".")
+        tolerances[precision] = msgspec.structs.replace(tolerances[precision], **{field: limit})
+    return tolerances
+
+
+COMMANDS = (demo, train, export)

@@ -1,0 +1,31 @@
+"""Versioned JSON documents: `bundle.json` and `model.json`."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from hcedge.errors import HcedgeError
+
+_Document = TypeVar("_Document", bound=msgspec.Struct)
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def read_document(path: Path, kind: type[_Document], version: int, error_type: type[HcedgeError]) -> _Document:
+    try:
+        data = path.read_bytes()
+        found = msgspec.json.decode(data, type=_Versioned).format_version
+        if found > version:
+            raise error_type(f"{path} has format {found}, and this hcedge reads up to {version}: upgrade hcedge")
+        return msgspec.json.decode(data, type=kind)
+    except OSError as error:
+        raise error_type(f"{path.parent} is not a {path.stem} folder: {path.name}: {error.strerror}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise error_type(f"{path} is damaged: {error}") from error
+
+
+def write_document(path: Path, document: msgspec.Struct) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(document)) + b"\n")

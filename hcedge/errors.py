@@ -1,0 +1,46 @@
+"""The failures that a user can mend. Each message names the cause and the way forward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class HcedgeError(Exception):
+    """Base of every error that hcedge raises on purpose."""
+
+    exit_status = 2
+
+
+class InputError(HcedgeError, ValueError):
+    """One meme cannot be scored. Other memes are not affected."""
+
+    exit_status = 1
+
+
+class ManifestError(HcedgeError, ValueError):
+    """A list of memes is malformed, or unfit for the job."""
+
+
+class BundleError(HcedgeError):
+    """A bundle is damaged, incomplete, too new, or lacks the variant asked for."""
+
+
+class DeviceError(HcedgeError):
+    """The device asked for cannot run the bundle."""
+
+
+class MissingExtraError(ImportError, HcedgeError):
+    """An optional dependency is not installed."""
+
+
+def install_command(extra: str) -> str:
+    return f'run `pip install ".[{extra}]"` in a clone of hcedge'
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import into an error that names the install command."""
+    try:
+        yield
+    except (ModuleNotFoundError, MissingExtraError) as error:
+        message = f"{purpose} needs {error.name}, which is not installed: {install_command(extra)}"
+        raise MissingExtraError(message, name=error.name) from error

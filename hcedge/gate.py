@@ -1,0 +1,142 @@
+"""The parity gate: whether a variant's scores are close enough to the reference's."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from hcedge.arrays import Flags, Floats, Integers
+from hcedge.intervals import Interval, bootstrap, quantile_interval, wilson
+from hcedge.metrics import Confusion, auroc
+
+MIN_INT8_ROWS = 100
+
+
+class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Limits as fractions, where None is no limit.
+
+    The largest and the mean difference are hard limits. A few hundred rows cannot settle the others, so each of those
+    fails a variant only when its whole 95% interval is past the limit.
+    """
+
+    max_difference: float | None = None
+    mean_difference: float | None = None
+    p99_difference: float | None = None
+    same_decision: float | None = None
+    same_when_flagged: float | None = None
+    auroc_drop: float | None = None
+
+
+TOLERANCES = {
+    "fp32": Tolerances(max_difference=1e-4),
+    "fp16": Tolerances(None, 0.002, 0.02, 0.995, 0.99, 0.001),
+    "int8": Tolerances(None, 0.015, 0.15, 0.98, 0.95, 0.005),
+}
+
+_FLOORS = ("same_decision", "same_when_flagged")
+
+
+class Measure(msgspec.Struct, frozen=True, omit_defaults=True):
+    value: float
+    interval: Interval | None = None
+
+
+class Side(msgspec.Struct, frozen=True):
+    """How the reference or the variant did on its own. Only the flag rate needs no labels."""
+
+    flag_rate: float
+    accuracy: float | None = None
+    weighted_f1: float | None = None
+    auroc: float | None = None
+
+
+class Parity(msgspec.Struct, frozen=True):
+    """The gate's findings. They are aggregates only, so a bundle can carry them."""
+
+    status: Literal["passed", "failed", "inconclusive"]
+    rows: int
+    hardware: str
+    tolerances: Tolerances
+    measures: dict[str, Measure]
+    """Keyed by the fields of `Tolerances`."""
+    misses: tuple[str, ...]
+    reference: Side
+    variant: Side
+    feature_cosines: dict[str, float] = {}
+
+
+def judge(
+    reference: Floats,
+    variant: Floats,
+    thresholds: Floats,
+    truth: Flags | None,
+    *,
+    precision: str,
+    tolerances: Tolerances,
+    hardware: str,
+) -> Parity:
+    """Compare scores [rows, outputs]. Differences are those of the worst output."""
+    measures = dict(_differences(reference, variant)) | dict(_decisions(reference >= thresholds, variant >= thresholds))
+    if truth is not None and (drop := _auroc_drop(reference.max(axis=1), variant.max(axis=1), truth)):
+        measures["auroc_drop"] = drop
+    misses = tuple(name for name, measure in measures.items() if _missed(name, measure, getattr(tolerances, name)))
+    too_few = precision == "int8" and len(reference) < MIN_INT8_ROWS
+    return Parity(
+        status="failed" if misses else "inconclusive" if too_few else "passed",
+        rows=len(reference),
+        hardware=hardware,
+        tolerances=tolerances,
+        measures=measures,
+        misses=misses,
+        reference=_side(reference, thresholds, truth),
+        variant=_side(variant, thresholds, truth),
+    )
+
+
+def describe_limit(name: str, limit: float) -> str:
+    return f"{'at least' if name in _FLOORS else 'at most'} {limit:g}"
+
+
+def describe_misses(parity: Parity) -> str:
+    limits = {name: describe_limit(name, getattr(parity.tolerances, name)) for name in parity.misses}
+    return "; ".join(f"{name} is {parity.measures[name].value:.4g} and must be {limits[name]}" for name in limits)
+
+
+def _differences(reference: Floats, variant: Floats) -> Iterator[tuple[str, Measure]]:
+    difference = np.abs(reference - variant)
+    yield "max_difference", Measure(float(difference.max()))
+    yield "mean_difference", Measure(float(difference.mean(axis=0).max()))
+    tails = np.quantile(difference, 0.99, axis=0)
+    yield "p99_difference", Measure(float(tails.max()), quantile_interval(difference[:, tails.argmax()], 0.99))
+
+
+def _decisions(reference: Flags, variant: Flags) -> Iterator[tuple[str, Measure]]:
+    same = reference == variant
+    for name, agreed in (("same_decision", same), ("same_when_flagged", same[reference | variant])):
+        if agreed.size:
+            yield name, Measure(float(agreed.mean()), wilson(int(agreed.sum()), agreed.size))
+
+
+def _auroc_drop(reference: Floats, variant: Floats, truth: Flags) -> Measure | None:
+    def drop(rows: Integers) -> float | None:
+        before, after = auroc(truth[rows], reference[rows]), auroc(truth[rows], variant[rows])
+        return None if before is None or after is None else before - after
+
+    value = drop(np.arange(len(truth)))
+    return None if value is None else Measure(value, bootstrap(drop, len(truth)))
+
+
+def _missed(name: str, measure: Measure, limit: float | None) -> bool:
+    if limit is None:
+        return False
+    low, high = measure.interval or (measure.value, measure.value)
+    return not (high >= limit if name in _FLOORS else low <= limit)  # so that NaN misses
+
+
+def _side(scores: Floats, thresholds: Floats, truth: Flags | None) -> Side:
+    flagged = np.asarray((scores >= thresholds).any(axis=1))
+    if truth is None:
+        return Side(float(flagged.mean()))
+    confusion = Confusion.count(truth, flagged)
+    return Side(float(flagged.mean()), confusion.accuracy, confusion.weighted_f1, auroc(truth, scores.max(axis=1)))

@@ -1,0 +1,168 @@
+"""From a file, bytes, PIL image or array to the upright RGB frames that a viewer sees."""
+
+import hashlib
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from hcedge.arrays import Floats, Pixels
+from hcedge.errors import InputError
+from hcedge.limits import Limits
+
+ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
+
+# Raise this whenever a change here alters any pixel: cached training features are keyed by it.
+DECODING_VERSION = 1
+
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # viewers show only the first page of the others
+_MID_GREY = (128, 128, 128)  # white and black lettering both stay visible on it
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes:
+    """An image file's bytes."""
+    try:
+        status = Path(path).stat()
+        if stat.S_ISREG(status.st_mode):
+            limits.check(file_megabytes=status.st_size / 1e6)
+            return Path(path).read_bytes()
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', error)}") from error
+    raise InputError(f"cannot read {os.fspath(path)}: it is not a regular file")
+
+
+def content_hash(path: Path, limits: Limits) -> str:
+    return hashlib.sha256(read_file(path, limits)).hexdigest()[:32]
+
+
+def is_image(path: Path) -> bool:
+    """Whether `path` is meant as one image, by its name or else by its content."""
+    if path.is_dir():
+        return False
+    with suppress(OSError):
+        return path.suffix.lower() in Image.registered_extensions() or (
+            path.is_file() and bool(Image.open(path, formats=_FORMATS))
+        )
+    return False
+
+
+def frames(source: ImageSource, limits: Limits) -> Iterator[tuple[int, Image.Image]]:
+    """The frames to score, in RGB at full size, each with its number. One is valid until the next is asked for."""
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
+        raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
+    with _as_input_error():
+        image = _open(source, limits)
+        if 0 in image.size:
+            raise InputError("the image has no pixels")
+        limits.check(megapixels=image.width * image.height / 1e6)
+        if image.format not in _ANIMATED_FORMATS or not getattr(image, "is_animated", False):
+            yield 0, _as_seen(image)
+            return
+        position = image.tell()
+        for number in _sample_frames(_durations(image, limits), limits.frames):
+            image.seek(number)
+            yield number, _as_seen(image)
+        if image is source:
+            image.seek(position)
+
+
+def squash(frame: Image.Image, size: int) -> Pixels:
+    """Resize to the tower's square. A centre crop would cut off the meme's text."""
+    return np.asarray(frame.resize((size, size), Image.Resampling.BICUBIC))
+
+
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except UnidentifiedImageError as error:
+        raise InputError(f"not a readable image: hcedge reads {', '.join(_FORMATS)}") from error
+    except Exception as error:  # Pillow's decoders raise a dozen types on damaged files
+        raise InputError(f"cannot decode the image: {error}") from error
+
+
+def _open(source: ImageSource, limits: Limits) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
+    if isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3:
+            raise InputError(f"an image array must be uint8 [height, width, 3], not {source.dtype} {source.shape}")
+        limits.check(megapixels=source.size / 3e6)
+        return Image.fromarray(source)
+    data = read_file(source, limits) if isinstance(source, str | os.PathLike) else source
+    limits.check(file_megabytes=len(data) / 1e6)
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _durations(animation: Image.Image, limits: Limits) -> Floats:
+    """How many milliseconds each frame is on screen."""
+    count: int = animation.n_frames  # type: ignore[attr-defined]
+    limits.check(decoded_frames=count, decoded_megapixels=count * animation.width * animation.height / 1e6)
+    durations = np.ones(count)
+    if count > limits.frames:
+        for number in range(count):
+            animation.seek(number)
+            animation.load()
+            stated = animation.info.get("duration", 0)
+            durations[number] = stated if stated > 10 else 100  # as browsers play them
+    return durations
+
+
+def _sample_frames(durations: Floats, count: int) -> list[int]:
+    """The first frame, which previews show, and `count - 1` more at even steps of the running time.
+
+    A frame that is on screen for several steps gives up its spare turns to the frames not yet taken.
+    """
+    waiting = durations.copy()
+    waiting[0] = 0
+    while (wanted := count - np.count_nonzero(waiting == 0)) > 0 and waiting.any():
+        moments = (np.arange(wanted) + 0.5) / wanted * waiting.sum()
+        waiting[np.searchsorted(waiting.cumsum(), moments)] = 0
+    return [int(number) for number in np.flatnonzero(waiting == 0)]
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    image.load()
+    turn = None
+    with suppress(Exception):  # viewers ignore broken EXIF too
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", layer.size, _MID_GREY)
+        image.paste(layer, mask=layer)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit grey, which Pillow's own conversion would clip to white."""
+    if image.mode in ("I", "F"):
+        raise InputError("signed and 32-bit samples have no agreed white level: save the image with 8 or 16 bits")
+    if not image.mode.startswith("I;16"):
+        return image
+    samples = np.asarray(image)
+    grey = Image.fromarray((samples >> 8).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(samples != image.info["transparency"]))
+    return grey

@@ -1,0 +1,124 @@
+"""Holding a variant against the reference, or against the reference's saved scores."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from hcedge.arrays import Flags, Floats
+from hcedge.classifier import Classifier
+from hcedge.errors import ManifestError
+from hcedge.gate import Parity, Tolerances, judge
+from hcedge.manifests import Manifest, Meme, Memes, as_manifest
+from hcedge.manifests.records import read_records
+from hcedge.prediction import Output
+from hcedge.progress import log
+from hcedge.runs import Failure, Run, run_memes
+from hcedge.scoring import Scorer
+
+_WORST_ROWS = 5
+
+
+@dataclass(frozen=True)
+class RowDifference:
+    id: str | int
+    reference: float
+    variant: float
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    variant: str
+    passed: bool
+    parity: Parity
+    worst_rows: list[RowDifference]
+    failures: list[Failure]
+
+
+def compare(classifier: Classifier, memes: Memes, reference: Scorer | str | os.PathLike[str]) -> ParityReport:
+    """Run the gate, at the tolerances that the bundle records.
+
+    `reference` is a scorer, or a file that `hcedge predict MODEL MEMES -o FILE` wrote. The file needs no torch.
+    """
+    manifest = as_manifest(memes)
+    rows, truth = list(manifest), truth_if_any(manifest)
+    if isinstance(reference, Scorer):
+        expected = run_memes(reference, rows, len(rows), keep_features=True)
+    else:
+        expected = _saved_run(Path(reference), rows, classifier.outputs)
+    return hold_against(classifier, rows, truth, expected, classifier.precision, classifier.tolerances)
+
+
+def hold_against(
+    scorer: Scorer, memes: Sequence[Meme], truth: Flags | None, expected: Run, precision: str, tolerances: Tolerances
+) -> ParityReport:
+    """Run `scorer` from file bytes to scores, and judge it. A row that it alone cannot score fails it."""
+    actual = run_memes(scorer, memes, len(memes), keep_features=bool(expected.features))
+    both = expected.scored & actual.scored
+    if not both.any():
+        raise ManifestError(f"no meme could be scored on both sides. The first: {(actual.errors | expected.errors)[0]}")
+    parity = judge(
+        expected.scores[both],
+        actual.scores[both],
+        np.array([output.threshold for output in scorer.outputs]),
+        None if truth is None else truth[both],
+        precision=precision,
+        tolerances=tolerances,
+        hardware=scorer.backend.hardware,
+    )
+    cosines = {tower: _cosine(rows[both], actual.features[tower][both]) for tower, rows in expected.features.items()}
+    parity = msgspec.structs.replace(parity, feature_cosines=cosines)
+    if (expected.scored & ~actual.scored).any():
+        parity = msgspec.structs.replace(parity, status="failed")
+    difference = np.where(both, np.abs(expected.scores - actual.scores).max(axis=1), -1)
+    return ParityReport(
+        variant=scorer.variant,
+        passed=parity.status == "passed",
+        parity=parity,
+        worst_rows=[
+            RowDifference(actual.ids[row], float(expected.scores[row].max()), float(actual.scores[row].max()))
+            for row in np.argsort(-difference)[: min(_WORST_ROWS, int(both.sum()))]
+        ],
+        failures=[Failure(actual.ids[row], error) for row, error in sorted((expected.errors | actual.errors).items())],
+    )
+
+
+def truth_if_any(manifest: Manifest) -> Flags | None:
+    """The gate needs no labels, so unusable ones cost it only the figures that rest on them."""
+    if not len(manifest) or all(meme.label is None for meme in manifest):
+        return None
+    try:
+        return manifest.truth()
+    except ManifestError as error:
+        log.warning("Going on without labels. %s", error)
+        return None
+
+
+def _cosine(first: Floats, second: Floats) -> float:
+    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    return float(np.mean((first * second).sum(axis=1) / lengths))
+
+
+def _saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> Run:
+    """Saved scores, matched to the memes by id. Rows that share an id are matched in order."""
+    saved: dict[str, list[tuple[int, dict[str, object]]]] = {}
+    for line, record in read_records(path, ("id",)):
+        saved.setdefault(str(record.get("id")), []).append((line, record))
+    run = Run("saved scores", [meme.id for meme in memes], np.full((len(memes), len(outputs)), np.nan), {}, {})
+    for row, meme in enumerate(memes):
+        if not saved.get(str(meme.id)):
+            raise ManifestError(f"{path} has no score for id {meme.id!r}: save the scores from the same manifest")
+        line, record = saved[str(meme.id)].pop(0)
+        if record.get("error"):
+            run.errors[row] = str(record["error"])
+            continue
+        try:
+            run.scores[row] = float(str(record["score"]))
+        except (KeyError, ValueError) as error:
+            raise ManifestError(
+                f"{path}, line {line}: no score. Write this file with `hcedge predict MODEL`"
+            ) from error
+    return run

@@ -1,0 +1,63 @@
+"""The one path from a meme to tower inputs. Training, the reference and the runtime all take it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+import numpy as np
+from tokenizers import Tokenizer
+
+from hcedge import captions, images
+from hcedge.arrays import Pixels, Tokens
+from hcedge.errors import InputError
+from hcedge.images import ImageSource
+from hcedge.limits import Limits
+
+LongCaptions = Literal["windows", "truncate"]
+
+
+class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a model expects of its inputs."""
+
+    image_size: int
+    context_length: int
+    long_captions: LongCaptions = "windows"
+    repair_captions: bool = True
+
+
+@dataclass(frozen=True)
+class Views:
+    """One meme as the towers see it. Each pair of a frame and a window is a view."""
+
+    pixels: Pixels  # [frames, size, size, 3]
+    frame_numbers: list[int]
+    windows: list[Tokens]
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    settings: Preprocessing
+    tokenizer: Tokenizer
+    limits: Limits = field(default_factory=Limits)
+
+    def prepare(self, image: ImageSource, caption: str | None) -> Views:
+        windows = self.windows(caption)
+        numbers, pixels = self.frames(image)
+        self.limits.check(views=len(numbers) * len(windows))
+        return Views(pixels, numbers, windows)
+
+    def frames(self, image: ImageSource) -> tuple[list[int], Pixels]:
+        """The numbers and pixels of the frames to score."""
+        size = self.settings.image_size
+        squashed = {number: images.squash(frame, size) for number, frame in images.frames(image, self.limits)}
+        return list(squashed), np.stack(list(squashed.values()))
+
+    def windows(self, caption: str | None) -> list[Tokens]:
+        if caption is None:
+            raise InputError('the meme has no caption: give its text, or "" if it has none')
+        if not isinstance(caption, str):
+            raise TypeError(f"a caption is a str, not {type(caption).__name__}")
+        self.limits.check(caption_characters=len(caption))
+        cleaned = captions.clean(caption, repair=self.settings.repair_captions)
+        windows = captions.windows(cleaned, self.tokenizer, self.settings.context_length)
+        return windows[:1] if self.settings.long_captions == "truncate" else windows
