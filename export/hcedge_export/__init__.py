@@ -1,0 +1,21 @@
+"""The workstation side of hcedge: train or import a model, export it, and prove parity."""
+
+from hcedge.errors import needs_extra
+
+with needs_extra("export,cpu", "training, exporting or running a PyTorch model"):
+    from hcedge_export.errors import ExportError, GateError, ModelError
+    from hcedge_export.exporting import check_parity, export
+    from hcedge_export.model.loading import load_model
+    from hcedge_export.model.upstream import Assumptions
+    from hcedge_export.training.train import train
+
+__all__ = [
+    "Assumptions",
+    "ExportError",
+    "GateError",
+    "ModelError",
+    "check_parity",
+    "export",
+    "load_model",
+    "train",
+]

@@ -1,0 +1,63 @@
+"""The whole pipeline on drawn shapes, for someone who has no data yet."""
+
+import os
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hcedge.classifier import Classifier
+from hcedge.evaluation import Evaluation, evaluate
+from hcedge.manifests import Manifest, Meme
+from hcedge.prediction import Prediction
+from hcedge.progress import log
+from hcedge.scoring import Scorer
+from hcedge_export.drawing import write_samples
+from hcedge_export.exporting import Export, export
+from hcedge_export.model.loading import load_model
+from hcedge_export.staging import staged_folder
+from hcedge_export.training.train import train
+
+NOT_A_DETECTOR = (
+    "This demo model is no hate detector: it flags a caption that names the wrong colour for a drawn shape."
+)
+
+_MARKER = "DEMO.txt"
+_SPLITS = {"train": 720, "val": 120, "test": 120}
+
+
+@dataclass(frozen=True)
+class Demo:
+    export: Export
+    evaluation: Evaluation
+    milliseconds: dict[str, float]
+    """The median time from file to score, by variant."""
+    predictions: list[tuple[Meme, Prediction]]
+
+
+def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool = False) -> Demo:
+    with staged_folder(Path(folder), marker=_MARKER, overwrite=overwrite) as stage:
+        (stage / _MARKER).write_text(NOT_A_DETECTOR + "\n", encoding="utf-8")
+        log.info("Drawing %d samples", sum(_SPLITS.values()))
+        training, val, test = (write_samples(stage / "data", name, count) for name, count in _SPLITS.items())
+        train(training, stage / "model", val=val, backbone=backbone, cache=stage / "cache", notes=[NOT_A_DETECTOR])
+        model = load_model(stage / "model")
+        exported = export(model, stage / "bundle", data=training, check=test, targets=["cpu"])
+        memes = list(Manifest(test))[:20]
+        milliseconds = {"pytorch-reference": _median_milliseconds(model.reference(), memes)}
+        for variant in (outcome.variant for outcome in exported.outcomes if outcome.variant):
+            with Classifier(exported.bundle, "cpu", variant.precision) as classifier:
+                milliseconds[variant.name] = _median_milliseconds(classifier, memes)
+        with Classifier(exported.bundle) as classifier:
+            predictions = [(meme, classifier.predict(meme.image, meme.caption)) for meme in memes[:6]]
+            return Demo(exported, evaluate(classifier, test), milliseconds, predictions)
+
+
+def _median_milliseconds(scorer: Scorer, memes: Sequence[Meme]) -> float:
+    def seconds(meme: Meme) -> float:
+        start = time.perf_counter()
+        scorer.predict(meme.image, meme.caption)
+        return time.perf_counter() - start
+
+    return 1000 * statistics.median(map(seconds, memes))

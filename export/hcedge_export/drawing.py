@@ -1,0 +1,93 @@
+"""Harmless generated memes: the demo's samples, and probes for a model that comes with no data."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+from hcedge.manifests import Meme
+
+COLOURS = {"red": (220, 40, 40), "green": (40, 170, 70), "blue": (40, 80, 220), "yellow": (245, 215, 40)}
+_CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 64}
+_PHRASES = (
+    "what a lovely {} shape",
+    "this one is {}",
+    "look, something {}",
+    "my favourite {} thing",
+    "when the shape is {} and nobody notices",
+    "nothing beats {} on a Monday",
+)
+_PROBE_CAPTIONS = (
+    "",
+    "!",
+    "ME WAITING FOR THE KETTLE\nTHE KETTLE:",
+    "Nobody:\nMy cat at 3:00 a.m.: let's move the furniture 😂😂",
+    "@garden_club posted on Oct 12, 2021 · 4,096 likes · #tomatoes",
+    "¿Dónde está mi café? Où est mon thé? 今日はいい天気ですね",
+    "One does not simply water a single houseplant. " * 7,
+    "First you find the recipe, then you read the story of the author's summer, and then dinner is late. " * 5,
+)
+
+
+def draw_shape(colour: str, rng: random.Random) -> Image.Image:
+    width, height = rng.randint(240, 400), rng.randint(240, 400)
+    image = Image.new("RGB", (width, height), (rng.randint(170, 255),) * 3)
+    radius = rng.uniform(0.25, 0.4) * min(width, height)
+    centre = (rng.uniform(radius, width - radius), rng.uniform(radius, height - radius))
+    fill = tuple(channel + rng.randint(-10, 10) for channel in COLOURS[colour])
+    corners = rng.choice(list(_CORNERS.values()))
+    ImageDraw.Draw(image).regular_polygon((centre, radius), corners, rotation=rng.randint(0, 359), fill=fill)
+    return image
+
+
+def write_samples(folder: Path, name: str, count: int) -> Path:
+    """A manifest whose label is 1 when the caption names another colour than the shape has.
+
+    Each image comes once with a right caption and once with a wrong one, and each colour is named as often rightly as
+    wrongly, so neither the image nor the caption alone says anything about the label.
+    """
+    rng = random.Random(name)
+    colours = list(COLOURS)
+    (folder / "img").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for index in range(count // 2):
+        shown, image = index % len(colours), f"img/{name}-{index}.png"
+        draw_shape(colours[shown], rng).save(folder / image)
+        wrong = (shown + 1 + index // len(colours) % (len(colours) - 1)) % len(colours)
+        for label, named in enumerate((shown, wrong)):
+            text = rng.choice(_PHRASES).format(colours[named])
+            lines.append(json.dumps({"id": f"{name}-{2 * index + label}", "img": image, "text": text, "label": label}))
+    manifest = folder / f"{name}.jsonl"
+    manifest.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return manifest
+
+
+def probe(index: int) -> tuple[Image.Image, str]:
+    """Probes range over flat colour, noise, soft blobs and lettered shapes, and over empty, odd and long captions."""
+    rng = random.Random(index)
+    colour = rng.choice(list(COLOURS))
+    phrase = rng.choice(_PHRASES).format(colour)
+    image = draw_shape(colour, rng)
+    noise = np.random.default_rng(index).integers(256, size=(image.height, image.width, 3), dtype=np.uint8)
+    if index % 8 == 5:
+        image = Image.new("RGB", image.size, rng.choice(("white", "black", colour)))
+    elif index % 8 == 6:
+        image = Image.fromarray(noise).filter(ImageFilter.GaussianBlur(rng.random()))
+    else:
+        blobs = Image.fromarray(noise[: rng.randint(2, 12), : rng.randint(2, 12)]).resize(image.size)
+        image = Image.blend(image, blobs, rng.random())
+        font = ImageFont.load_default(image.width // 16)
+        ImageDraw.Draw(image).text((8, 8), phrase.upper(), "white", font, stroke_width=2, stroke_fill="black")
+    turn = index % (len(_PROBE_CAPTIONS) + 3)
+    return image, _PROBE_CAPTIONS[turn] if turn < len(_PROBE_CAPTIONS) else phrase
+
+
+def write_probes(folder: Path, count: int) -> list[Meme]:
+    memes = []
+    for index in range(count):
+        image, caption = probe(index)
+        image.save(path := folder / f"probe-{index}.png")
+        memes.append(Meme(path.stem, path, caption))
+    return memes

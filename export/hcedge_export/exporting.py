@@ -1,0 +1,209 @@
+"""From a model to a bundle."""
+
+import os
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import hcedge
+from hcedge import bundle
+from hcedge.bundle import Bundle, File, Origin
+from hcedge.classifier import Classifier
+from hcedge.documents import write_document
+from hcedge.errors import ManifestError
+from hcedge.gate import MIN_INT8_ROWS, TOLERANCES, Tolerances, describe_misses
+from hcedge.limits import Limits
+from hcedge.manifests import Memes, as_manifest
+from hcedge.metrics import best_f1_threshold
+from hcedge.parity import ParityReport, compare
+from hcedge.preprocessing import LongCaptions
+from hcedge.progress import log
+from hcedge.runs import Failure, Run, run_memes
+from hcedge_export.card import model_card
+from hcedge_export.errors import ExportError, GateError
+from hcedge_export.graphs.builder import save_graph
+from hcedge_export.graphs.head import head_graph
+from hcedge_export.model.loading import ModelSource, load_model
+from hcedge_export.model.reference import Model, best_device
+from hcedge_export.model.tokenizer import clip_tokenizer
+from hcedge_export.model.upstream import Assumptions
+from hcedge_export.quantize.calibration import quantize_tower
+from hcedge_export.selection import MIN_CALIBRATION_ROWS, Selection, load_sample, select_memes
+from hcedge_export.staging import staged_folder
+from hcedge_export.tower import describe_towers
+from hcedge_export.variants import RECIPES, Gate, Outcome, Recipe
+
+_NEXT_TO_NONE = 0.02
+
+
+@dataclass(frozen=True)
+class Export:
+    bundle: Path
+    outcomes: list[Outcome]
+    problems: list[str]
+    """For each variant that was wanted and is not in the bundle: the figures and the way forward."""
+    failures: list[Failure]
+    """Memes that could not be read."""
+
+
+def export(
+    model: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    data: Memes | None = None,
+    check: Memes | None = None,
+    threshold: float | None = None,
+    targets: Collection[str] = (),
+    precisions: Collection[str] = (),
+    tolerances: Mapping[str, Tolerances] | None = None,
+    long_captions: LongCaptions | None = None,
+    assumptions: Assumptions | None = None,
+    limits: Limits | None = None,
+    overwrite: bool = False,
+) -> Export:
+    """Write a bundle with every variant that passes the parity gate. Raises `GateError` if none does.
+
+    Args:
+        model: A model folder, an upstream checkpoint, or a loaded model.
+        output: The bundle folder to write.
+        data: Memes for calibrating INT8. They need no labels.
+        check: Memes for the gate. By default, rows of `data` that are kept apart.
+        threshold: The score from which a meme is flagged. By default, the model's own.
+        targets: Only these targets.
+        precisions: Only these precisions.
+        tolerances: By precision, limits that replace the gate's own.
+        assumptions: What an upstream checkpoint's shapes cannot settle.
+    """
+    recipes = _choose_recipes(targets, precisions, has_data=data is not None)
+    data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
+    with (
+        staged_folder(Path(output), marker=bundle.INDEX, overwrite=overwrite) as stage,
+        tempfile.TemporaryDirectory(prefix="hcedge-") as scratch,
+    ):
+        model = load_model(model, assumptions).adjusted(threshold, long_captions)
+        preprocessor = model.preprocessor(limits)
+        selection = select_memes(data, check, model.trained_on, preprocessor, Path(scratch))
+        recipes, problems = _drop_unprovable(recipes, selection, insisted="int8" in precisions)
+        expected = run_memes(model.reference(limits), selection.check, len(selection.check), keep_features=True)
+        _check_flag_rate(model, selection, expected, chosen=threshold is not None)
+        head = save_graph(head_graph(model.head), stage / "head.onnx")
+        gate = Gate(stage, model, preprocessor, head, selection, expected, {**TOLERANCES, **(tolerances or {})})
+        outcomes = list(_attempt_all(gate, recipes))
+        problems += [_way_forward(outcome) for outcome in outcomes if outcome.variant is None]
+        _write_index(stage, model, outcomes, problems)
+    return Export(Path(output), outcomes, problems, selection.failures + expected.failures)
+
+
+def check_parity(
+    bundle: str | os.PathLike[str] | Classifier,
+    memes: Memes,
+    reference: ModelSource,
+    assumptions: Assumptions | None = None,
+) -> ParityReport:
+    """Hold a bundle against a model, or against scores saved from it. Pass a `Classifier` to choose the variant."""
+    classifier = bundle if isinstance(bundle, Classifier) else Classifier(bundle)
+    if not isinstance(reference, Model) and not hcedge.bundle.is_model(Path(reference)):
+        return compare(classifier, memes, reference)
+    model = load_model(reference, assumptions).adjusted(None, classifier.preprocessor.settings.long_captions)
+    if model.fingerprint != classifier.bundle.model.fingerprint:
+        log.warning("The reference is not the model that this bundle was exported from")
+    return compare(classifier, memes, model.reference(classifier.preprocessor.limits))
+
+
+def _choose_recipes(targets: Collection[str], precisions: Collection[str], *, has_data: bool) -> list[Recipe]:
+    recipes = [
+        r for r in RECIPES if r.target in (targets or [r.target]) and r.precision in (precisions or [r.precision])
+    ]
+    covered = {word for recipe in recipes for word in (recipe.target, recipe.precision)}
+    if unmet := [word for word in (*targets, *precisions) if word not in covered]:
+        raise ExportError(f"no variant fits {' with '.join(unmet)}. There are {', '.join(r.name for r in RECIPES)}")
+    if "int8" in precisions and not has_data:
+        raise ExportError("INT8 is calibrated on memes: give --data. They need no labels")
+    return recipes
+
+
+def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: bool) -> tuple[list[Recipe], list[str]]:
+    """INT8 needs memes to calibrate on, and enough others for the gate to say anything."""
+    if selection.checked_on == "training memes":
+        log.warning("The head was trained on the gate's memes, which flatters INT8. Give other memes with --check")
+    floats = [recipe for recipe in recipes if recipe.precision != "int8"]
+    if floats == recipes or (
+        len(selection.calibration) >= MIN_CALIBRATION_ROWS and len(selection.check) >= MIN_INT8_ROWS
+    ):
+        return recipes, []
+    reason = (
+        f"INT8 is inconclusive and left out. It needs {MIN_CALIBRATION_ROWS} or more memes for calibration (--data) "
+        f"and {MIN_INT8_ROWS} with other images for the gate (more of --data, or --check)"
+    )
+    if not floats:
+        raise GateError(reason)
+    if not insisted:
+        log.warning(reason)
+    return floats, [reason] if insisted else []
+
+
+def _check_flag_rate(model: Model, selection: Selection, expected: Run, *, chosen: bool) -> None:
+    """A head picked by AUROC alone can rank well and yet flag nothing, and its variants would all agree with it."""
+    if not expected.scored.any():
+        raise ManifestError(f"no meme for the gate could be scored. The first: {expected.errors[0]}")
+    scores, threshold = expected.scores[expected.scored, 0], model.outputs[0].threshold
+    flagged = scores >= threshold
+    summary = f"at threshold {threshold:g} the model flags {flagged.mean():.1%} of {len(scores)} {selection.checked_on}"
+    log.info("Flag rate: %s", summary)
+    if selection.truth is None or chosen:
+        return
+    truth = selection.truth[expected.scored]
+    if flagged.sum() < _NEXT_TO_NONE * truth.sum() or np.sum(~flagged) < _NEXT_TO_NONE * np.sum(~truth):
+        raise ExportError(
+            f"{summary}, though {truth.mean():.1%} are labelled hateful. Its scores run from {scores.min():.4g} to "
+            f"{scores.max():.4g}. Choose a --threshold: F1 here is best at {best_f1_threshold(truth, scores):.6g}"
+        )
+
+
+def _attempt_all(gate: Gate, recipes: Sequence[Recipe]) -> Iterator[Outcome]:
+    towers = describe_towers(gate.model.backbone)
+    yield from (gate.attempt(recipe, towers) for recipe in recipes if recipe.precision != "int8")
+    if int8 := [recipe for recipe in recipes if recipe.precision == "int8"]:
+        sample = load_sample(gate.selection.calibration, gate.preprocessor, gate.selection.failures)
+        bounds = [recipe.largest_code for recipe in int8]
+        quantized = [quantize_tower(tower, sample, bounds, best_device()) for tower in towers]
+        for recipe, *pair in zip(int8, *quantized, strict=True):
+            yield gate.attempt_int8(recipe, pair, sample)
+
+
+def _way_forward(outcome: Outcome) -> str:
+    report = outcome.report
+    if report.parity.status == "inconclusive":
+        return (
+            f"{report.variant} is left out: only {report.parity.rows} memes could be checked, of {MIN_INT8_ROWS} needed"
+        )
+    cause = describe_misses(report.parity) or f"it cannot score every meme ({report.failures[0].error})"
+    advice = (
+        f", even with {len(outcome.float_layers)} layers in float. Use a float variant, calibrate on memes more like "
+        "the gate's, or accept the difference with --tolerance"
+        if outcome.float_layers
+        else ". Use another variant, or accept the difference with --tolerance"
+    )
+    return f"{report.variant} failed the gate and is left out: {cause}{advice}"
+
+
+def _write_index(folder: Path, model: Model, outcomes: Sequence[Outcome], problems: Sequence[str]) -> None:
+    variants = tuple(outcome.variant for outcome in outcomes if outcome.variant)
+    if not variants:
+        raise GateError("\n".join(["no variant passed, so no bundle was written.", *problems]))
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(clip_tokenizer().to_str(), encoding="utf-8")
+    index = Bundle(
+        bundle.FORMAT_VERSION,
+        hcedge.__version__,
+        Origin(str(model.backbone.spec), model.head.shape.fusion, model.fingerprint, model.notes),
+        model.preprocessing,
+        model.outputs,
+        File.describe(folder, tokenizer),
+        variants,
+    )
+    write_document(folder / bundle.INDEX, index)
+    (folder / "README.md").write_text(model_card(index), encoding="utf-8")

@@ -1,0 +1,66 @@
+"""How a target spells a linear layer, attention and the other steps of a tower."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from hcedge_export.graphs.builder import MICROSOFT, GraphBuilder
+from hcedge_export.tower import NORM_EPSILON, Int8Linear, Linear, Norm
+
+
+class Dialect(GraphBuilder):
+    """Standard ONNX operators in float."""
+
+    def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
+        return self.op("Add", self.op("MatMul", x, layer.weight), layer.bias)
+
+    def norm(self, x: ir.Value, norm: Norm) -> ir.Value:
+        return self.op("LayerNormalization", x, norm.gain, norm.bias, axis=-1, epsilon=NORM_EPSILON)
+
+    def activation(self, x: ir.Value, *, quick: bool) -> ir.Value:
+        if quick:
+            return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, 1.702)))
+        doubled = self.op("Mul", x, self.op("Add", self.op("Erf", self.op("Div", x, math.sqrt(2))), 1.0))
+        return self.op("Mul", doubled, 0.5)
+
+    def attention(self, qkv: list[ir.Value], heads: int, width: int, mask: ir.Value | None) -> ir.Value:
+        """Each of `qkv` is [batch, tokens, width]. `mask` is added to the logits [batch, heads, queries, keys]."""
+        query, key, value = (
+            self.op("Transpose", self.op("Reshape", x, [0, 0, heads, width // heads]), perm=order)
+            for x, order in zip(qkv, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+        )
+        logits = self.op("MatMul", query, key)
+        if mask is not None:
+            logits = self.op("Add", logits, mask)
+        mixed = self.op("MatMul", self.op("Softmax", logits, axis=-1), value)
+        return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
+
+    def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
+        return self.op("Gather", table, ids)
+
+
+class CpuDialect(Dialect):
+    """ONNX Runtime's own fused operators."""
+
+    def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
+        if not isinstance(layer, Int8Linear):
+            return super().linear(x, layer)
+        step, zero_point = self.value(layer.step), self.value(np.uint8(layer.zero_point))
+        steps = self.op("QuantizeLinear", x, step, zero_point)
+        operands = (steps, layer.codes, step, layer.scales, zero_point, None, layer.code_bias)
+        return self.op("MatMulIntegerToFloat", *operands, domain=MICROSOFT)
+
+    def activation(self, x: ir.Value, *, quick: bool) -> ir.Value:
+        if quick:
+            return self.op("QuickGelu", x, alpha=1.702, domain=MICROSOFT)
+        return self.op("Gelu", x, domain=MICROSOFT)
+
+
+class CpuInt8Dialect(CpuDialect):
+    def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
+        """The table in 8 bits with a scale per token. Its rows are rotated, so they have no outliers."""
+        scales = table.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
+        codes = (table / scales).round().to(torch.int8)
+        return self.op("Mul", self.cast(self.op("Gather", codes, ids), np.float32), self.op("Gather", scales, ids))

@@ -1,0 +1,105 @@
+"""The graph of a tower.
+
+The image graph takes `pixels`, uint8 [batch, size, size, 3]. The text graph takes `token_ids`, int32 [batch, length],
+and `lengths`, int32 [batch]. Each gives `features`, FP32 [batch, width].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from hcedge_export.graphs.dialects import Dialect
+from hcedge_export.tower import PIXEL_CENTRE, PIXEL_STEP, Block, PatchEmbedding, TokenEmbedding, Tower
+
+_MASKED = -1e4  # gives a weight of exactly 0, and is finite in FP16
+
+
+@dataclass(frozen=True)
+class _Embedded:
+    tokens: ir.Value  # [batch, tokens, width]
+    pool: Callable[[ir.Value], ir.Value]
+    """Picks the token that becomes the features: [batch, 1, width]."""
+    mask: ir.Value | None = None
+    pooled_mask: ir.Value | None = None
+
+
+def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
+    graph = dialect(tower.name)
+    with graph.scope("embedding"):
+        if isinstance(tower.embedding, PatchEmbedding):
+            embedded = _embed_patches(graph, tower.embedding)
+        else:
+            embedded = _embed_tokens(graph, tower.embedding)
+    x = embedded.tokens
+    for index, block in enumerate(tower.blocks):
+        with graph.scope(str(index)):
+            x = _attend(graph, tower, block, x, embedded, last=index == len(tower.blocks) - 1)
+            x = graph.op("Add", x, _mlp(graph, tower, block, x))
+    x = graph.norm(graph.op("Reshape", x, [-1, tower.width]), tower.final_norm)
+    if tower.unrotation:
+        x = graph.linear(x, tower.unrotation)
+    return graph.finish(x, "features", ["batch", tower.width])
+
+
+def _embed_patches(graph: Dialect, embedding: PatchEmbedding) -> _Embedded:
+    size, patch = embedding.image_size, embedding.patch_size
+    grid = size // patch
+    x = graph.cast(graph.input("pixels", ir.DataType.UINT8, ["batch", size, size, 3]), graph.floats)
+    x = graph.op("Mul", graph.op("Sub", x, PIXEL_CENTRE), PIXEL_STEP)
+    x = graph.op("Transpose", graph.op("Reshape", x, [0, grid, patch, grid, patch * 3]), perm=[0, 1, 3, 2, 4])
+    x = graph.op("MatMul", graph.op("Reshape", x, [0, grid**2, patch**2 * 3]), embedding.projection)
+    x = graph.op("Add", graph.op("Pad", x, [0, 1, 0, 0, 0, 0]), embedding.positions)  # the padding is the class token
+    x = graph.norm(x, embedding.norm)
+    if embedding.rotation:
+        x = graph.linear(x, embedding.rotation)
+    return _Embedded(x, lambda tokens: graph.op("Slice", tokens, [0], [1], [1]))
+
+
+def _embed_tokens(graph: Dialect, embedding: TokenEmbedding) -> _Embedded:
+    ids = graph.input("token_ids", ir.DataType.INT32, ["batch", "length"])
+    lengths = graph.input("lengths", ir.DataType.INT32, ["batch"])
+    length = graph.op("Shape", ids, start=1)
+    x = graph.op("Add", graph.lookup(embedding.table, ids), graph.op("Slice", embedding.positions, [0], length))
+    context = len(embedding.positions)
+    causal = torch.full((context, context), _MASKED).triu(1)
+    mask = graph.op("Slice", causal, [0, 0], graph.op("Concat", length, length, axis=0))
+    # Pooling goes by length and not by id, because the padding's id 0 is also "!".
+    end = graph.op("Reshape", graph.op("Sub", graph.cast(lengths, np.int64), [1]), [-1, 1, 1])
+    return _Embedded(
+        x, lambda tokens: graph.op("GatherND", tokens, end, batch_dims=1), mask, graph.op("Gather", mask, end)
+    )
+
+
+def _attend(graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: _Embedded, *, last: bool) -> ir.Value:
+    """The stream after attention. Only the pooled token leaves the last block, so the others are dropped here."""
+    width, mask = tower.width, embedded.mask
+    normed = graph.norm(x, block.attention_norm)
+    with graph.scope("qkv"):
+        if last:
+            x, mask = embedded.pool(x), embedded.pooled_mask
+            query = graph.linear(embedded.pool(normed), block.qkv.columns(slice(width)))
+            keys_and_values = graph.linear(normed, block.qkv.columns(slice(width, None)))
+            qkv = [query, *graph.ops("Split", keys_and_values, [width] * 2, outputs=2, axis=2)]
+        else:
+            qkv = graph.ops("Split", graph.linear(normed, block.qkv), [width] * 3, outputs=3, axis=2)
+    mixed = graph.attention(qkv, tower.heads, width, mask)
+    with graph.scope("attention_output"):
+        return graph.op("Add", x, graph.linear(mixed, block.attention_output))
+
+
+def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value) -> ir.Value:
+    normed = graph.norm(x, block.mlp_norm)
+    with graph.scope("mlp_input"):
+        hidden = graph.activation(graph.linear(normed, block.mlp_input), quick=tower.quick_gelu)
+    with graph.scope("mlp_output"):
+        if block.hidden_gain is not None:
+            hidden = graph.op("Mul", hidden, block.hidden_gain)
+        result = graph.linear(hidden, block.mlp_output)
+    if block.outliers:
+        with graph.scope("outliers"):
+            hidden = graph.activation(graph.linear(normed, block.outliers[0]), quick=tower.quick_gelu)
+            result = graph.op("Add", result, graph.op("MatMul", hidden, block.outliers[1].weight))
+    return result

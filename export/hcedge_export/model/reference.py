@@ -1,0 +1,123 @@
+"""A whole model, and running it in PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+import torch
+
+from hcedge.arrays import Floats, Pixels, Tokens
+from hcedge.backends import text_inputs
+from hcedge.errors import DeviceError
+from hcedge.limits import Limits
+from hcedge.machine import cpu_name
+from hcedge.prediction import Output
+from hcedge.preprocessing import LongCaptions, Preprocessing, Preprocessor
+from hcedge.scoring import Scorer
+from hcedge_export.errors import ModelError
+from hcedge_export.model.backbone import Backbone, hash_weights
+from hcedge_export.model.head import Head
+from hcedge_export.model.tokenizer import clip_tokenizer
+
+HATEFUL = Output("hateful")
+
+_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Model:
+    backbone: Backbone
+    head: Head
+    preprocessing: Preprocessing
+    outputs: tuple[Output, ...] = (HATEFUL,)
+    notes: tuple[str, ...] = ()
+    """How the model came about, and what was assumed about it."""
+    trained_on: frozenset[str] = frozenset()
+    """Content hashes of the images that the head was fitted to."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the weights."""
+        return hash_weights(self.head.state_dict(), self.backbone.fingerprint.encode())
+
+    def adjusted(self, threshold: float | None = None, long_captions: LongCaptions | None = None) -> "Model":
+        """The same weights with other serving settings."""
+        model = self
+        if threshold is not None:
+            if not 0 <= threshold <= 1:
+                raise ModelError(f"a threshold is from 0 to 1, not {threshold}")
+            model = replace(model, outputs=tuple(Output(output.name, threshold) for output in self.outputs))
+        if long_captions is not None:
+            settings = msgspec.structs.replace(self.preprocessing, long_captions=long_captions)
+            model = replace(model, preprocessing=settings)
+        return model
+
+    def preprocessor(self, limits: Limits | None = None) -> Preprocessor:
+        return Preprocessor(self.preprocessing, clip_tokenizer(), limits or Limits())
+
+    def reference(self, limits: Limits | None = None, device: str = "auto", threads: int | None = None) -> Scorer:
+        """The scorer that every variant is held against. `threads` holds for all of PyTorch in this process."""
+        if threads:
+            torch.set_num_threads(threads)
+        backend = TorchBackend(TorchTowers(self.backbone, best_device(device)), self.head)
+        return Scorer("pytorch-reference", self.preprocessor(limits), backend, self.outputs)
+
+
+def default_preprocessing(backbone: Backbone, long_captions: LongCaptions = "windows") -> Preprocessing:
+    architecture = backbone.spec.architecture
+    return Preprocessing(architecture.vision_cfg.image_size, architecture.text_cfg.context_length, long_captions)
+
+
+def best_device(choice: str = "auto") -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
+    if choice not in ("auto", *present):
+        raise DeviceError(f"PyTorch cannot run on {choice} here, only on {', '.join(present)}")
+    return torch.device(present[0] if choice == "auto" else choice)
+
+
+class TorchTowers:
+    """open_clip's own forward passes in FP32, with captions padded to the full context as it pads them."""
+
+    def __init__(self, backbone: Backbone, device: torch.device) -> None:
+        self.device = device
+        self._clip = backbone.clip.to(device)
+        self._mean, self._std = (torch.tensor(v, device=device) for v in (backbone.spec.mean, backbone.spec.std))
+
+    def encode_frames(self, pixels: Pixels) -> Floats:
+        def encode(batch: torch.Tensor) -> torch.Tensor:
+            normalised = (batch.to(self.device) / 255 - self._mean) / self._std
+            features: torch.Tensor = self._clip.encode_image(normalised.permute(0, 3, 1, 2))
+            return features
+
+        # On a GPU, convolutions would otherwise round their inputs to 10 bits.
+        with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return torch.cat([encode(batch) for batch in torch.tensor(pixels).split(_BATCH)]).cpu().numpy()
+
+    @torch.inference_mode()
+    def encode_windows(self, windows: Sequence[Tokens]) -> Floats:
+        ids = torch.tensor(text_inputs(windows, self._clip.context_length)["token_ids"], device=self.device).long()
+        return torch.cat([self._clip.encode_text(batch) for batch in ids.split(_BATCH)]).cpu().numpy()
+
+
+class TorchBackend:
+    def __init__(self, towers: TorchTowers, head: Head) -> None:
+        self._towers = towers
+        self._head = head.eval()
+
+    @property
+    def hardware(self) -> str:
+        device = self._towers.device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+        return f"{name}, PyTorch {torch.__version__}"
+
+    def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
+        return self._towers.encode_frames(pixels), self._towers.encode_windows(windows)
+
+    @torch.inference_mode()
+    def score(self, image_features: Floats, text_features: Floats) -> Floats:
+        scores: Floats = self._head(torch.tensor(image_features), torch.tensor(text_features)).sigmoid().numpy()
+        return scores
+
+    def close(self) -> None:
+        """The weights belong to the `Model`."""

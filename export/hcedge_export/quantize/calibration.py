@@ -1,0 +1,43 @@
+"""Calibrating a tower, one block at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hcedge.progress import progress
+from hcedge_export.quantize.forward import Sample, embed, run_block
+from hcedge_export.quantize.rotation import rotate
+from hcedge_export.quantize.rounding import round_layer
+from hcedge_export.quantize.smoothing import smooth_block
+from hcedge_export.tower import LAYERS, Block, Linear, PatchEmbedding, Tower
+
+# Enough to estimate the covariance of the widest layer, and a bound on time and memory for towers with many patches.
+_IMAGE_TOKENS = 16_000
+
+
+@torch.no_grad()
+def quantize_tower(tower: Tower, sample: Sample, largest_codes: Sequence[int], device: torch.device) -> list[Tower]:
+    """One INT8 tower for each bound on the weights' codes. They share everything but the rounded weights."""
+    tower = rotate(tower)
+    if isinstance(tower.embedding, PatchEmbedding):
+        sample = sample[: _IMAGE_TOKENS // len(tower.embedding.positions)]
+    stream = embed(tower, sample, device)
+    inputs: dict[str, Tensor] = {}
+
+    def record(name: str, layer: Linear, x: Tensor) -> Tensor:
+        inputs[name] = x
+        return layer(x)
+
+    rounded: list[list[Block]] = []
+    for block in progress(tower.blocks, f"Calibrating the {tower.name} tower", unit="block"):
+        stream = run_block(tower, block, stream, record)
+        rounded.append(_quantize_block(block, inputs, largest_codes))
+    return [replace(tower, blocks=blocks) for blocks in zip(*rounded, strict=True)]
+
+
+def _quantize_block(block: Block, inputs: dict[str, Tensor], largest_codes: Sequence[int]) -> list[Block]:
+    block, inputs = smooth_block(block, inputs)
+    layers = [round_layer(getattr(block, name), inputs[name], largest_codes) for name in LAYERS]
+    return [block.with_layers(version) for version in zip(*layers, strict=True)]
