@@ -1,0 +1,127 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hcedge import Manifest, ManifestError
+from hcedge.manifests import Columns
+
+EXPECTED = [("007", "img/a.png", 'Tea, "milk"; cake', True), ("008", "img/b.png", "NA", False)]
+ROWS = [{"id": i, "img": image, "text": text, "label": int(label)} for i, image, text, label in EXPECTED]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+def table(separator=",", header=("id", "img", "text", "label"), rows=ROWS):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator).writerows([header, *(row.values() for row in rows)])
+    return buffer.getvalue()
+
+
+def manifest_of(folder, text, name="memes.csv", **columns):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Manifest(folder / name, Columns(**columns))
+
+
+FORMS = {
+    "lines.jsonl": LINES,
+    "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "lines.txt": LINES.rstrip(),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "words.jsonl": LINES.replace('"label": 1', '"label": true').replace('"label": 0', '"label": "False"'),
+    "decimals.jsonl": LINES.replace('"label": 1', '"label": 1.0'),
+    "backslashes.jsonl": LINES.replace("img/", "img\\\\"),
+    "plain.csv": table(),
+    "semicolons.csv": "\ufeffsep=;\r\n" + table(";"),
+    "tabs.tsv": table("\t"),
+    "mac.csv": table().replace("\r\n", "\r"),
+    "titled.csv": "Memes, week 3,,\n\n" + table() + ",,,\n\n",
+    "named.csv": table(header=("ID", "File Name", "Caption", " Label ")),
+    "padded.csv": table().replace("\r\n", ",,\r\n"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_ordinary_form_reads_the_same(tmp_path, name):
+    manifest = manifest_of(tmp_path, FORMS[name], name)
+    read = [(meme.id, meme.image, meme.caption, label) for meme, label in zip(manifest, manifest.truth(), strict=True)]
+    assert read == [(identity, tmp_path / image, text, label) for identity, image, text, label in EXPECTED]
+
+
+@given(
+    st.lists(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")), min_size=1, max_size=5),
+    st.sampled_from(["jsonl", "json", ",", ";", "\t"]),
+)
+def test_any_caption_survives_the_round_trip(tmp_path_factory, captions, form):
+    rows = [{"img": "a.png", "text": f"x{caption}"} for caption in captions]
+    if form.startswith("json"):
+        text = json.dumps(rows) if form == "json" else "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    else:
+        text = table(form, ("img", "text"), rows)
+    manifest = manifest_of(tmp_path_factory.mktemp("round"), text, "memes")
+    assert [meme.caption for meme in manifest] == [row["text"] for row in rows]
+
+
+def test_records_may_straddle_the_read_buffer(tmp_path):
+    rows = [{"img": f"{i}.png", "text": "tea " * (i % 90)} for i in range(3000)]
+    manifest = manifest_of(tmp_path, json.dumps(rows, indent=1), "big.json")
+    assert [(meme.caption, meme.line) for meme in manifest] == [(row["text"], 2 + 4 * i) for i, row in enumerate(rows)]
+
+
+def test_missing_empty_and_numeric_captions_differ(tmp_path):
+    values = ["null", "NaN", '""', "123", "1.50"]
+    text = '{"img": "a"}\n' + "".join(f'{{"img": "a", "text": {value}}}\n' for value in values)
+    assert [meme.caption for meme in manifest_of(tmp_path, text)] == [None, None, None, "", "123", "1.50"]
+    assert [meme.caption for meme in manifest_of(tmp_path, "img,text\na,\nb,123\n")] == [None, "123"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("m.jsonl", LINES + '{"img": "c.png", \n' + LINES, "m.jsonl, line 3: not valid JSON"),
+        ("m.jsonl", LINES + "\n42\n", "line 4: expected an object"),
+        ("m.jsonl", '{"picture": "a.png"}', "line 1: no image column"),
+        ("m.jsonl", '{"img": "a.png", "text": ["a"]}', "line 1: the caption must be text"),
+        ("m.json", json.dumps(ROWS)[:-1], "not closed"),
+        ("m.jsonl", "\n", "lists no memes"),
+        ("m.csv", "img,text\na.png,fine\nb.png,tea, and cake\n", "line 3: 3 cells under 2"),
+        ("m.csv", 'img,text\na.png,"never closed\nb.png,tea\n', "line 2: unexpected end"),
+        ("m.csv", "img,text,caption\na,b,c\n", "both 'text' and 'caption'.*--caption-column"),
+        ("m.csv", "img,text,Text\na,b,c\n", "two columns"),
+        ("m.csv", "a.png,tea\n", "no header"),
+        ("m.csv", "img,text\na.png,café\n".encode("cp1252"), "not UTF-8"),
+        ("m.csv", "img,text\n".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_a_malformed_manifest_names_the_place_and_the_cause(tmp_path, name, text, cause):
+    with pytest.raises(ManifestError, match=cause):
+        len(manifest_of(tmp_path, text, name))
+
+
+def test_columns_can_be_named_and_must_then_exist(tmp_path):
+    text = "picture,words,text\na.png,tea,no\n"
+    assert next(iter(manifest_of(tmp_path, text, image="Picture", caption="words"))).caption == "tea"
+    with pytest.raises(ManifestError, match="no column 'wrods'"):
+        len(manifest_of(tmp_path, text, image="picture", caption="wrods"))
+
+
+def test_labels_are_never_guessed(tmp_path):
+    def truth(*labels, **columns):
+        return manifest_of(tmp_path, "img,label\n" + "".join(f"a,{x}\n" for x in labels), **columns).truth().tolist()
+
+    assert truth("Odd", "fine", "odd", positive=("odd",)) == [True, False, True]
+    assert truth(0, 1, 2, positive=("1", "2")) == [False, True, True]
+    assert truth("a", "b", "c", positive=("a",), negative=("b", "c")) == [True, False, False]
+    for labels, columns in [((0, 1, 2), {}), ((0, 1, 0.5), {}), ((0, 1, ""), {}), ("abc", {"positive": ("a",)})]:
+        with pytest.raises(ManifestError, match="line 4"):
+            truth(*labels, **columns)
+
+
+def test_a_folder_lists_all_but_hidden_files_and_notes(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name in ("b.png", "a", "more/c.JPG", ".DS_Store", "notes.txt"):
+        (tmp_path / name).touch()
+    assert [meme.id for meme in Manifest(tmp_path)] == ["a", "b.png", "more/c.JPG"]

@@ -1,0 +1,57 @@
+"""A checkpoint in upstream's layout, with its scores worked out by transformers' CLIP and plain PyTorch."""
+
+import torch
+from open_clip.tokenizer import SimpleTokenizer
+from PIL import Image
+from torch import nn
+from transformers import CLIPImageProcessor, CLIPTextConfig, CLIPTextModel, CLIPVisionConfig, CLIPVisionModel
+
+from tests.tiny import randomise_vectors
+
+TINY = {"hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+class Upstream(nn.Module):
+    def __init__(self, fusion="align", *, dim=12, maps=1, layers=1, pretrained_map=False, vision=None, text=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.fusion = fusion
+        vision = CLIPVisionConfig(**(TINY | {"image_size": 28, "patch_size": 14} | (vision or {})))
+        text = CLIPTextConfig(**(TINY | {"hidden_size": 64, "num_attention_heads": 1} | (text or {})))
+        self.image_encoder = randomise_vectors(CLIPVisionModel(vision))
+        self.text_encoder = randomise_vectors(CLIPTextModel(text))
+
+        def projection(width):
+            if pretrained_map:
+                return nn.Sequential(nn.Linear(width, 20, bias=False), nn.ReLU(), nn.Linear(20, dim))
+            deeper = [part for _ in range(maps - 1) for part in (nn.ReLU(), nn.Linear(dim, dim), nn.Dropout())]
+            return nn.Sequential(nn.Linear(width, dim), nn.Dropout(), *deeper)
+
+        self.image_map, self.text_map = projection(vision.hidden_size), projection(text.hidden_size)
+        widths = [{"align": dim, "concat": 2 * dim}.get(fusion, dim**2)] + [dim] * layers
+        hidden = [part for width in widths[:-1] for part in (nn.Linear(width, dim), nn.ReLU(), nn.Dropout())]
+        self.pre_output = nn.Sequential(nn.Dropout(), *hidden)
+        self.output = nn.Linear(widths[-1], 1)
+        for layer in (*self.pre_output[1::3], self.output):
+            nn.init.normal_(layer.weight)  # large enough for the scores to spread
+        self.eval()
+
+    def save(self, path, **extra_weights):
+        torch.save(
+            {"epoch": 3, "pytorch-lightning_version": "1.6.0", "state_dict": self.state_dict() | extra_weights}, path
+        )
+        return path
+
+    @torch.no_grad()
+    def scores(self, memes):
+        size = self.image_encoder.config.image_size
+        pictures = [Image.open(meme.image).convert("RGB").resize((size, size)) for meme in memes]
+        processor = CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size)
+        ids = SimpleTokenizer()([meme.caption for meme in memes])
+        image = self.image_map(self.image_encoder(**processor(images=pictures, return_tensors="pt")).pooler_output)
+        text = self.text_map(self.text_encoder(input_ids=ids).pooler_output)
+        image, text = image / image.norm(dim=1, keepdim=True), text / text.norm(dim=1, keepdim=True)
+        matrix = image[:, :, None] * text[:, None, :]
+        diagonal = matrix.diagonal(dim1=1, dim2=2)
+        fused = {"align": diagonal, "cross": matrix, "cross_nd": matrix - diagonal.diag_embed()}[self.fusion]
+        return self.output(self.pre_output(fused.flatten(1))).sigmoid()[:, 0].tolist()

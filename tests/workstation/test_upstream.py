@@ -1,0 +1,106 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from hcedge import Classifier
+from hcedge_export import Assumptions, ModelError, export, load_model
+from tests.upstream import Upstream
+
+GELU = {"hidden_act": "gelu"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "assumptions"),
+    [
+        ({}, {}),
+        ({"maps": 2, "layers": 3}, {}),
+        ({"pretrained_map": True, "layers": 0}, {}),
+        ({"fusion": "cross"}, {"fusion": "cross"}),
+        ({"fusion": "cross_nd"}, {"fusion": "cross_nd"}),
+        ({"vision": GELU | {"num_attention_heads": 4}, "text": GELU}, {"activation": "gelu", "image_heads": 4}),
+    ],
+    ids=str,
+)
+def test_a_bundle_gives_upstreams_scores(tmp_path, memes, layout, assumptions):
+    upstream = Upstream(**layout)
+    rows = [*memes[:8], replace(memes[8], caption="tea, cake! " * 40), replace(memes[9], caption="")]
+    export(
+        upstream.save(tmp_path / "model.ckpt"),
+        tmp_path / "bundle",
+        targets=["cpu"],
+        long_captions="truncate",
+        assumptions=Assumptions(**assumptions),
+    )
+    results = Classifier(tmp_path / "bundle").predict_many((meme.image, meme.caption) for meme in rows)
+    expected = upstream.scores(rows)
+    assert np.ptp(expected) > 0.003
+    assert [result.score for result in results] == pytest.approx(expected, abs=1e-5)
+
+
+def test_assumptions_are_printed_and_recorded(cli, tmp_path):
+    extras = {
+        "text_encoder.embeddings.position_ids": torch.arange(77)[None],
+        "pre_output_image.1.weight": torch.ones(12, 12),
+        "output_pc3.bias": torch.ones(1),
+    }
+    result = cli("export", Upstream().save(tmp_path / "model.ckpt", **extras), "-o", tmp_path / "bundle")
+    index = json.loads((tmp_path / "bundle" / "bundle.json").read_text())
+    for text in (result.stderr, str(index["model"]["notes"]), (tmp_path / "bundle" / "README.md").read_text()):
+        assert "Assumed: the activation is quick_gelu (--activation)" in text
+        assert "Assumed: caption mode none" in text
+        assert "output_pc3, pre_output_image" in text
+    assert "Flag rate" in result.stderr
+    assert {variant["checked_on"] for variant in index["variants"]} == {"generated probes"}
+    assert "int8" not in {variant["precision"] for variant in index["variants"]}
+
+
+@pytest.mark.parametrize(
+    ("layout", "extras", "assumptions", "cause"),
+    [
+        ({"fusion": "cross"}, {}, {}, "--fusion cross or cross_nd"),
+        ({}, {}, {"fusion": "cross"}, "cannot be --fusion cross"),
+        ({}, {"adapter.weight": torch.ones(2)}, {}, "does not know.*adapter.weight"),
+        ({}, {"image_map.1.weight": torch.ones(12)}, {}, "does not know.*image_map.1.weight"),
+        ({}, {"output.bias": torch.tensor([torch.nan])}, {}, "output.bias holds NaN"),
+        ({}, {"output.weight": torch.ones(1, 5)}, {}, "do not fit"),
+        ({}, {"text_encoder.embeddings.word_embeddings.weight": torch.ones(2)}, {}, "not CLIP's"),
+        ({}, {}, {"caption_mode": "parallel_max"}, "second caption"),
+        ({"text": {"hidden_size": 40}}, {}, {}, "--text-heads"),
+    ],
+)
+def test_what_cannot_be_settled_is_refused(tmp_path, layout, extras, assumptions, cause):
+    with pytest.raises(ModelError, match=cause):
+        load_model(Upstream(**layout).save(tmp_path / "model.ckpt", **extras), Assumptions(**assumptions))
+
+
+def test_a_checkpoint_cannot_run_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"state_dict": {}, "callbacks": Payload()}, tmp_path / "model.ckpt")
+    with pytest.raises(ModelError, match="could run code"):
+        load_model(tmp_path / "model.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_off_checkpoint_is_refused(tmp_path):
+    path = Upstream().save(tmp_path / "model.ckpt")
+    path.write_bytes(path.read_bytes()[:100_000])
+    with pytest.raises(ModelError, match="not a whole PyTorch checkpoint"):
+        load_model(path)
+
+
+@pytest.mark.parametrize(("bias", "rate"), [(-9.0, "0.0%"), (9.0, "100.0%")])
+def test_a_model_that_flags_nothing_or_everything_needs_a_threshold(cli, tmp_path, manifest, bias, rate):
+    checkpoint = Upstream().save(tmp_path / "model.ckpt", **{"output.bias": torch.tensor([bias])})
+    command = ("export", checkpoint, "-o", tmp_path / "bundle", "--check", manifest.path, "--precision", "fp32")
+    message = cli(*command, status=2).stderr
+    assert f"flags {rate}" in message
+    assert "--threshold" in message
+    assert list(tmp_path.iterdir()) == [checkpoint]
+    cli(*command, "--threshold", "0.25")
+    assert Classifier(tmp_path / "bundle").outputs[0].threshold == 0.25
