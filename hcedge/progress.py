@@ -2,8 +2,9 @@
 
 import logging
 import sys
+import time
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sized
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
@@ -14,20 +15,22 @@ _Item = TypeVar("_Item")
 
 
 def progress(items: Iterable[_Item], task: str, *, total: int | None = None, unit: str = "meme") -> Iterable[_Item]:
-    """Pass `items` through, showing the time left. Short work shows nothing, and a log file gets few updates."""
-    terminal = sys.stderr.isatty()
-    return tqdm(
-        items,
-        desc=task,
-        total=total,
-        unit=unit,
-        disable=not log.isEnabledFor(logging.INFO),
-        delay=1 if terminal else 5,
-        mininterval=0.2 if terminal else 15,
-        maxinterval=60,
-        smoothing=0,  # results come in batches: the mean rate gives the steadier estimate
-        leave=not terminal,
-    )
+    """Pass `items` through, showing the time left: as a bar on a terminal, and as an occasional line in a log."""
+    if not log.isEnabledFor(logging.INFO):
+        return items
+    if sys.stderr.isatty():
+        # Results come in batches, so the mean rate gives the steadier estimate.
+        return tqdm(items, desc=task, total=total, unit=unit, smoothing=0, leave=False)
+    return _logged(items, task, len(items) if isinstance(items, Sized) else total, unit)
+
+
+def _logged(items: Iterable[_Item], task: str, total: int | None, unit: str) -> Iterator[_Item]:
+    started, due = time.monotonic(), 5.0
+    for done, item in enumerate(items, start=1):
+        yield item
+        if (elapsed := time.monotonic() - started) > due:
+            log.info("%s", tqdm.format_meter(done, total, elapsed, ncols=0, prefix=task, unit=unit))
+            due = elapsed + 20
 
 
 def printable(text: object) -> str:

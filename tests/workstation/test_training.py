@@ -37,7 +37,10 @@ def test_scores_come_out_calibrated():
 
     head = fit_head(HeadShape("align", (64, 64), (64, 64), (64,)), rows(2000)[0], rows(2000)[0], seed=0)
     unseen, chance = rows(1000)
-    assert np.abs(unseen.served_logits(head).sigmoid().numpy() - chance).mean() < 0.05
+    scores = unseen.served_logits(head).sigmoid().numpy()
+    assert np.ptp(scores) > 0.7
+    for fifth in np.split(scores.argsort(), 5):
+        assert scores[fifth].mean() == pytest.approx(chance[fifth].mean(), abs=0.05)
 
 
 def test_platt_scaling_is_logistic_regression():
