@@ -1,17 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_VENV ?= .venv-gpu
+GPU_EXTRAS ?= export,gpu,tensorrt
 
-.PHONY: demo test
+# Other versions of NVIDIA's bindings, which the tests compare signatures with.
+ifeq ($(shell uname -sm),Linux x86_64)
+BINDINGS := $(addprefix $(VENV)/bindings/,tensorrt-10 tensorrt-11 cuda-12)
+endif
+tensorrt-10 := tensorrt-cu12-bindings==10.3.0
+tensorrt-11 := tensorrt-cu13-bindings==11.*
+cuda-12 := cuda-bindings==12.*
+
+.PHONY: demo test test-gpu
 
 demo: $(VENV)/.installed
-	$(BIN)/hcedge demo
+	$(BIN)/hcedge demo --overwrite
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-test $(BINDINGS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+test-gpu:
+	@if nvidia-smi -L >/dev/null 2>&1 || test -e /etc/nv_tegra_release; then \
+		$(PYTHON) -m venv --system-site-packages $(GPU_VENV) && \
+		$(GPU_VENV)/bin/pip install -e ".[$(GPU_EXTRAS)]" pytest hypothesis && \
+		$(GPU_VENV)/bin/python -m pytest tests/gpu -m gpu -s -rs; \
+	else echo "Skipped: this machine has no NVIDIA GPU (nvidia-smi lists none, and it is no Jetson)."; fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -23,3 +40,6 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e ".[export,cpu,test]"
 	touch $@ $(VENV)/.installed
+
+$(VENV)/bindings/%: | $(BIN)/pip
+	$(BIN)/pip install --no-deps --target $@ "$($*)"

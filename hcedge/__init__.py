@@ -18,6 +18,8 @@ from hcedge.errors import (
 )
 
 if TYPE_CHECKING:
+    from hcedge.backends import EngineOptions
+    from hcedge.building import build
     from hcedge.classifier import Classifier
     from hcedge.evaluation import evaluate
     from hcedge.limits import Limits
@@ -31,6 +33,7 @@ __all__ = [
     "Classifier",
     "Columns",
     "DeviceError",
+    "EngineOptions",
     "HcedgeError",
     "InputError",
     "Limits",
@@ -38,6 +41,7 @@ __all__ = [
     "ManifestError",
     "MissingExtraError",
     "Prediction",
+    "build",
     "evaluate",
 ]
 
@@ -45,6 +49,8 @@ __all__ = [
 _MODULES = {
     "Classifier": "classifier",
     "Columns": "manifests",
+    "EngineOptions": "backends",
+    "build": "building",
     "Limits": "limits",
     "Manifest": "manifests",
     "Prediction": "prediction",

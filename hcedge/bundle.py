@@ -16,6 +16,7 @@ from hcedge.errors import BundleError
 from hcedge.gate import Parity
 from hcedge.prediction import Output
 from hcedge.preprocessing import Preprocessing
+from hcedge.probes import ProbeErrors
 
 FORMAT_VERSION = 1
 INDEX = "bundle.json"
@@ -63,8 +64,14 @@ class Variant(msgspec.Struct, frozen=True):
     head: Graph
     parity: Parity
     checked_on: CheckedOn
+    probe_limits: ProbeErrors
+    """How far from the bundle's probes a GPU may land."""
+    memory_megabytes: int
+    """An estimate for weights and activations at a batch of 8, without the engine's own libraries."""
     float_layers: tuple[str, ...] = ()
     """Layers that were returned to float so that INT8 passes."""
+    fp32_layers: tuple[str, ...] = ()
+    """Parts of an FP16 graph that stay in FP32 because they could overflow."""
 
     @property
     def name(self) -> str:
@@ -94,6 +101,8 @@ class Origin(msgspec.Struct, frozen=True):
     backbone: str
     fusion: str
     fingerprint: str
+    image_width: int
+    text_width: int
     notes: tuple[str, ...] = ()
 
 
@@ -106,6 +115,7 @@ class Bundle(msgspec.Struct, frozen=True):
     preprocessing: Preprocessing
     outputs: Annotated[tuple[Output, ...], msgspec.Meta(min_length=1)]
     tokenizer: File
+    probes: File
     variants: Annotated[tuple[Variant, ...], msgspec.Meta(min_length=1)]
 
     @classmethod
@@ -115,7 +125,9 @@ class Bundle(msgspec.Struct, frozen=True):
         return read_document(Path(folder) / INDEX, cls, FORMAT_VERSION, BundleError)
 
     def verify(self, folder: Path) -> None:
-        _verify_all({self.tokenizer, *(file for variant in self.variants for file in variant.files)}, folder)
+        _verify_all(
+            {self.tokenizer, self.probes, *(file for variant in self.variants for file in variant.files)}, folder
+        )
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
         return Tokenizer.from_file(str(self.tokenizer.verify(folder)))

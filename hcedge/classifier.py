@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
+from hcedge.backends import EngineOptions
 from hcedge.bundle import Bundle
-from hcedge.devices import open_backend
+from hcedge.devices import Request, open_backend
 from hcedge.limits import Limits
 from hcedge.preprocessing import Preprocessor
 from hcedge.scoring import Scorer
@@ -15,10 +16,12 @@ class Classifier(Scorer):
 
     Args:
         bundle: The bundle's folder.
-        device: "auto" or "cpu".
-        precision: "fp32", "int8", or "auto" for the fastest that the bundle has.
+        device: "tensorrt[:N]", "cuda[:N]", "cpu", or "auto" for the first of these that is present.
+        precision: "fp32", "fp16", "int8", or "auto": FP16 on a GPU and INT8 on the CPU.
         threads: CPU threads. By default, as many as the process may use.
         limits: Bounds on one meme's size.
+        target: "nvidia" runs the GPU's graphs even on the CPU, to check them there.
+        engine_options: The largest batch and the workspace of TensorRT engines.
     """
 
     def __init__(
@@ -29,13 +32,16 @@ class Classifier(Scorer):
         threads: int | None = None,
         *,
         limits: Limits | None = None,
+        target: str = "auto",
+        engine_options: EngineOptions | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise ValueError("threads must be at least 1")
         folder = Path(bundle)
         self.bundle = Bundle.read(folder)
         preprocessor = Preprocessor(self.bundle.preprocessing, self.bundle.load_tokenizer(folder), limits or Limits())
-        variant, backend = open_backend(folder, self.bundle, device, precision, threads)
+        request = Request(folder, self.bundle, precision, target, threads, engine_options or EngineOptions())
+        self.device, variant, backend = open_backend(request, device)
         self.precision = variant.precision
         self.tolerances = variant.parity.tolerances
         super().__init__(variant.name, preprocessor, backend, self.bundle.outputs)

@@ -21,11 +21,15 @@ class ManifestError(HcedgeError, ValueError):
 
 
 class BundleError(HcedgeError):
-    """A bundle is damaged, incomplete, too new, or lacks the variant asked for."""
+    """A bundle is damaged, incomplete or too new."""
 
 
 class DeviceError(HcedgeError):
     """The device asked for cannot run the bundle."""
+
+
+class UnavailableError(DeviceError):
+    """The device, its software or a variant for it is absent, as opposed to faulty."""
 
 
 class MissingExtraError(ImportError, HcedgeError):

@@ -25,12 +25,14 @@ def progress(items: Iterable[_Item], task: str, *, total: int | None = None, uni
 
 
 def _logged(items: Iterable[_Item], task: str, total: int | None, unit: str) -> Iterator[_Item]:
-    started, due = time.monotonic(), 5.0
-    for done, item in enumerate(items, start=1):
+    """A line tells of the moment before the latest wait: items come in batches, and that is when one was complete."""
+    started, elapsed, due = time.monotonic(), 0.0, 5.0
+    for done, item in enumerate(items):
+        if done and time.monotonic() - started > due:
+            log.info("%s", tqdm.format_meter(done, total or 0, elapsed, ncols=0, prefix=task, unit=unit))
+            due = time.monotonic() - started + 20
         yield item
-        if (elapsed := time.monotonic() - started) > due:
-            log.info("%s", tqdm.format_meter(done, total, elapsed, ncols=0, prefix=task, unit=unit))
-            due = elapsed + 20
+        elapsed = time.monotonic() - started
 
 
 def printable(text: object) -> str:

@@ -34,11 +34,12 @@ def percent(fraction: float | None) -> str:
 
 
 def variant_rows(variants: Iterable[Variant]) -> Table:
-    header = ("variant", "size", "checked on", "mean difference", "largest", "same decision", "flag rate")
+    header = ("variant", "size", "memory", "checked on", "mean difference", "largest", "same decision", "flag rate")
     return [header] + [
         (
             variant.name,
             f"{variant.megabytes:.0f} MB",
+            f"~{variant.memory_megabytes} MB",
             f"{variant.parity.rows} {variant.checked_on}",
             f"{variant.parity.measures['mean_difference'].value:.2g}",
             f"{variant.parity.measures['max_difference'].value:.2g}",

@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from hcedge.backends import Backend, text_inputs
 from hcedge.manifests import Meme
+from hcedge.preprocessing import Preprocessor
+from hcedge.probes import Probes
 
 COLOURS = {"red": (220, 40, 40), "green": (40, 170, 70), "blue": (40, 80, 220), "yellow": (245, 215, 40)}
 _CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 64}
@@ -91,3 +94,12 @@ def write_probes(folder: Path, count: int) -> list[Meme]:
         image.save(path := folder / f"probe-{index}.png")
         memes.append(Meme(path.stem, path, caption))
     return memes
+
+
+def reference_probes(reference: Backend, preprocessor: Preprocessor) -> Probes:
+    """What a bundle carries for the check on the device."""
+    views = [preprocessor.prepare(*probe(index)) for index in range(len(_PROBE_CAPTIONS))]
+    pixels, windows = np.concatenate([meme.pixels for meme in views]), [meme.windows[0] for meme in views]
+    image, text = reference.encode(pixels, windows)
+    inputs = text_inputs(windows)
+    return Probes(pixels, inputs["token_ids"], inputs["lengths"], image, text, reference.score(image, text))

@@ -1,5 +1,6 @@
 """From a model to a bundle."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,18 +24,21 @@ from hcedge.preprocessing import LongCaptions
 from hcedge.progress import log
 from hcedge.runs import Failure, Run, run_memes
 from hcedge_export.card import model_card
+from hcedge_export.drawing import reference_probes
 from hcedge_export.errors import ExportError, GateError
 from hcedge_export.graphs.builder import save_graph
 from hcedge_export.graphs.head import head_graph
+from hcedge_export.graphs.rules import check_rules
 from hcedge_export.model.loading import ModelSource, load_model
 from hcedge_export.model.reference import Model, best_device
 from hcedge_export.model.tokenizer import clip_tokenizer
 from hcedge_export.model.upstream import Assumptions
 from hcedge_export.quantize.calibration import quantize_tower
+from hcedge_export.recipes import Recipe, choose_recipes
 from hcedge_export.selection import MIN_CALIBRATION_ROWS, Selection, load_sample, select_memes
 from hcedge_export.staging import staged_folder
 from hcedge_export.tower import describe_towers
-from hcedge_export.variants import RECIPES, Gate, Outcome, Recipe
+from hcedge_export.variants import Gate, Outcome
 
 _NEXT_TO_NONE = 0.02
 
@@ -77,7 +81,7 @@ def export(
         tolerances: By precision, limits that replace the gate's own.
         assumptions: What an upstream checkpoint's shapes cannot settle.
     """
-    recipes = _choose_recipes(targets, precisions, has_data=data is not None)
+    recipes = choose_recipes(targets, precisions, has_data=data is not None)
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
     with (
         staged_folder(Path(output), marker=bundle.INDEX, overwrite=overwrite) as stage,
@@ -87,14 +91,24 @@ def export(
         preprocessor = model.preprocessor(limits)
         selection = select_memes(data, check, model.trained_on, preprocessor, Path(scratch))
         recipes, problems = _drop_unprovable(recipes, selection, insisted="int8" in precisions)
-        expected = run_memes(model.reference(limits), selection.check, len(selection.check), keep_features=True)
+        reference = model.reference(limits)
+        expected = run_memes(reference, selection.check, len(selection.check), keep_features=True)
         _check_flag_rate(model, selection, expected, chosen=threshold is not None)
-        head = save_graph(head_graph(model.head), stage / "head.onnx")
-        gate = Gate(stage, model, preprocessor, head, selection, expected, {**TOLERANCES, **(tolerances or {})})
+        gate = Gate(
+            stage,
+            model,
+            preprocessor,
+            head=_write_head(model, stage),
+            selection=selection,
+            sample=load_sample(selection.calibration or selection.check, preprocessor, selection.failures),
+            expected=expected,
+            probes=reference_probes(reference.backend, model.preprocessor()),
+            tolerances={**TOLERANCES, **(tolerances or {})},
+        )
         outcomes = list(_attempt_all(gate, recipes))
         problems += [_way_forward(outcome) for outcome in outcomes if outcome.variant is None]
-        _write_index(stage, model, outcomes, problems)
-    return Export(Path(output), outcomes, problems, selection.failures + expected.failures)
+        _write_index(gate, outcomes, problems)
+    return Export(Path(output), outcomes, problems, list(dict.fromkeys(selection.failures + expected.failures)))
 
 
 def check_parity(
@@ -113,18 +127,6 @@ def check_parity(
     return compare(classifier, memes, model.reference(classifier.preprocessor.limits))
 
 
-def _choose_recipes(targets: Collection[str], precisions: Collection[str], *, has_data: bool) -> list[Recipe]:
-    recipes = [
-        r for r in RECIPES if r.target in (targets or [r.target]) and r.precision in (precisions or [r.precision])
-    ]
-    covered = {word for recipe in recipes for word in (recipe.target, recipe.precision)}
-    if unmet := [word for word in (*targets, *precisions) if word not in covered]:
-        raise ExportError(f"no variant fits {' with '.join(unmet)}. There are {', '.join(r.name for r in RECIPES)}")
-    if "int8" in precisions and not has_data:
-        raise ExportError("INT8 is calibrated on memes: give --data. They need no labels")
-    return recipes
-
-
 def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: bool) -> tuple[list[Recipe], list[str]]:
     """INT8 needs memes to calibrate on, and enough others for the gate to say anything."""
     if selection.checked_on == "training memes":
@@ -141,7 +143,7 @@ def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: b
     if not floats:
         raise GateError(reason)
     if not insisted:
-        log.warning(reason)
+        log.log(logging.INFO if selection.checked_on == "generated probes" else logging.WARNING, reason)
     return floats, [reason] if insisted else []
 
 
@@ -163,15 +165,21 @@ def _check_flag_rate(model: Model, selection: Selection, expected: Run, *, chose
         )
 
 
+def _write_head(model: Model, folder: Path) -> Path:
+    """One FP32 head serves every variant."""
+    path = save_graph(head_graph(model.head), folder / "head.onnx")
+    check_rules(path, half=False)
+    return path
+
+
 def _attempt_all(gate: Gate, recipes: Sequence[Recipe]) -> Iterator[Outcome]:
     towers = describe_towers(gate.model.backbone)
     yield from (gate.attempt(recipe, towers) for recipe in recipes if recipe.precision != "int8")
     if int8 := [recipe for recipe in recipes if recipe.precision == "int8"]:
-        sample = load_sample(gate.selection.calibration, gate.preprocessor, gate.selection.failures)
         bounds = [recipe.largest_code for recipe in int8]
-        quantized = [quantize_tower(tower, sample, bounds, best_device()) for tower in towers]
+        quantized = [quantize_tower(tower, gate.sample, bounds, best_device()) for tower in towers]
         for recipe, *pair in zip(int8, *quantized, strict=True):
-            yield gate.attempt_int8(recipe, pair, sample)
+            yield gate.attempt_int8(recipe, pair)
 
 
 def _way_forward(outcome: Outcome) -> str:
@@ -190,19 +198,29 @@ def _way_forward(outcome: Outcome) -> str:
     return f"{report.variant} failed the gate and is left out: {cause}{advice}"
 
 
-def _write_index(folder: Path, model: Model, outcomes: Sequence[Outcome], problems: Sequence[str]) -> None:
+def _write_index(gate: Gate, outcomes: Sequence[Outcome], problems: Sequence[str]) -> None:
+    folder, model, shape = gate.folder, gate.model, gate.model.head.shape
     variants = tuple(outcome.variant for outcome in outcomes if outcome.variant)
     if not variants:
         raise GateError("\n".join(["no variant passed, so no bundle was written.", *problems]))
     tokenizer = folder / "tokenizer.json"
     tokenizer.write_text(clip_tokenizer().to_str(), encoding="utf-8")
+    gate.probes.write(probes := folder / "probes.npz")
     index = Bundle(
         bundle.FORMAT_VERSION,
         hcedge.__version__,
-        Origin(str(model.backbone.spec), model.head.shape.fusion, model.fingerprint, model.notes),
+        Origin(
+            str(model.backbone.spec),
+            shape.fusion,
+            model.fingerprint,
+            shape.image_projection[0],
+            shape.text_projection[0],
+            model.notes,
+        ),
         model.preprocessing,
         model.outputs,
         File.describe(folder, tokenizer),
+        File.describe(folder, probes),
         variants,
     )
     write_document(folder / bundle.INDEX, index)

@@ -65,7 +65,7 @@ def select_memes(
 def load_sample(memes: Sequence[Meme], preprocessor: Preprocessor, failures: list[Failure]) -> Sample:
     """Each meme's first view. Memes that cannot be decoded are added to `failures`."""
     pixels, windows = [], []
-    for meme in progress(memes, "Decoding"):
+    for meme in progress(memes[:_CALIBRATION_ROWS], "Decoding"):
         try:
             views = preprocessor.prepare(meme.image, meme.caption)
         except InputError as error:

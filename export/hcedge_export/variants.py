@@ -1,46 +1,28 @@
 """Writing each variant, and keeping it only if it passes the gate."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hcedge.backends.ort import CpuBackend
-from hcedge.bundle import File, Graph, Precision, Target, Variant
+from hcedge.bundle import File, Graph, Variant
 from hcedge.gate import Tolerances, describe_misses
 from hcedge.parity import ParityReport, hold_against
 from hcedge.preprocessing import Preprocessor
+from hcedge.probes import ProbeErrors, Probes
 from hcedge.progress import log
 from hcedge.runs import Run
 from hcedge.scoring import Scorer
-from hcedge_export.graphs.builder import save_graph, weights_path
-from hcedge_export.graphs.dialects import CpuDialect, CpuInt8Dialect, Dialect
-from hcedge_export.graphs.towers import tower_graph
+from hcedge_export.graphs.builder import weights_path
 from hcedge_export.model.reference import Model, best_device
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.forward import Sample
+from hcedge_export.recipes import Recipe
 from hcedge_export.selection import Selection
 from hcedge_export.tower import Tower
 
-
-@dataclass(frozen=True)
-class Recipe:
-    target: Target
-    precision: Precision
-    dialect: Callable[[str], Dialect]
-    largest_code: int = 0
-    """The bound on INT8 weights."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.target}-{self.precision}"
-
-
-RECIPES = (
-    Recipe("cpu", "fp32", CpuDialect),
-    # AVX2 without VNNI sums pairs of products in 16 bits. Seven-bit weights cannot overflow that, on any CPU.
-    Recipe("cpu", "int8", CpuInt8Dialect, largest_code=63),
-)
+_PROBE_ROOM = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.02), "int8": (0.05, 0.15)}
 
 
 @dataclass(frozen=True)
@@ -61,40 +43,48 @@ class Gate:
     preprocessor: Preprocessor
     head: Path
     selection: Selection
+    sample: Sample
+    """The calibration memes. Without any, the gate's own show what ranges FP16 must hold."""
     expected: Run
+    probes: Probes
     tolerances: Mapping[str, Tolerances]
 
     def attempt(self, recipe: Recipe, towers: Sequence[Tower], float_layers: Sequence[str] = ()) -> Outcome:
         """Write the variant and run its own files, as a user would. They are deleted again unless it passes."""
-        paths = {"head": self.head}
+        paths, in_fp32 = {"head": self.head}, []
         for tower in towers:
-            graph = tower_graph(tower.with_float(float_layers), recipe.dialect)
-            paths[tower.name] = save_graph(graph, self.folder / recipe.name / f"{tower.name}.onnx")
+            paths[tower.name] = self.folder / recipe.name / f"{tower.name}.onnx"
+            in_fp32 += recipe.write(tower.with_float(float_layers), self.sample, paths[tower.name])
         memes, truth = self.selection.check, self.selection.truth
         with Scorer(recipe.name, self.preprocessor, CpuBackend(paths), self.model.outputs) as scorer:
             report = hold_against(
                 scorer, memes, truth, self.expected, recipe.precision, self.tolerances[recipe.precision]
             )
+            probe_errors = self.probes.errors(scorer.backend)
         if not report.passed:
             shutil.rmtree(self.folder / recipe.name)
             return Outcome(report, None, tuple(float_layers))
         graphs = {name: self._describe(path) for name, path in paths.items()}
+        weights = sum(graph.weights.size for graph in graphs.values())
         variant = Variant(
             recipe.target,
             recipe.precision,
             **graphs,
             parity=report.parity,
             checked_on=self.selection.checked_on,
+            probe_limits=_probe_limits(probe_errors, recipe.precision),
+            memory_megabytes=round(weights / 1e6 + recipe.activation_megabytes(towers)),
+            fp32_layers=tuple(in_fp32),
             float_layers=tuple(float_layers),
         )
         return Outcome(report, variant, tuple(float_layers))
 
-    def attempt_int8(self, recipe: Recipe, towers: Sequence[Tower], sample: Sample) -> Outcome:
+    def attempt_int8(self, recipe: Recipe, towers: Sequence[Tower]) -> Outcome:
         """On a miss, return more and more layers to float, in an order that only the calibration memes decide."""
         outcome = self.attempt(recipe, towers)
         if not outcome.report.parity.misses:
             return outcome
-        ranking = rank_layers(towers, self.model.head, sample, best_device())
+        ranking = rank_layers(towers, self.model.head, self.sample, best_device())
         for count in _ladder(len(ranking)):
             misses = describe_misses(outcome.report.parity)
             log.info("%s missed the gate: %s. Trying with %d layers in float", recipe.name, misses, count)
@@ -105,6 +95,12 @@ class Gate:
 
     def _describe(self, graph: Path) -> Graph:
         return Graph(File.describe(self.folder, graph), File.describe(self.folder, weights_path(graph)))
+
+
+def _probe_limits(here: ProbeErrors, precision: str) -> ProbeErrors:
+    """Room for a sound GPU, whose rounding differs from this CPU's. A collapse or an overflow is far outside it."""
+    features, score = _PROBE_ROOM[precision]
+    return ProbeErrors(1.5 * here.image + features, 1.5 * here.text + features, 1.5 * here.score + score)
 
 
 def _ladder(layers: int) -> Iterator[int]:

@@ -1,11 +1,27 @@
 """What runs the towers and the head."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from hcedge.arrays import Floats, Integers, Pixels, Tokens
+from hcedge.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """How TensorRT engines are built. The defaults are meant for an 8 GB Orin Nano."""
+
+    max_batch: int = 8
+    """The most rows that one run takes. Larger batches are split."""
+    workspace_megabytes: int = 1024
+
+    def __post_init__(self) -> None:
+        if min(self.max_batch, self.workspace_megabytes) < 1:
+            raise ValueError("max_batch and workspace_megabytes must be at least 1")
 
 
 class Backend(Protocol):
@@ -32,3 +48,10 @@ def text_inputs(windows: Sequence[Tokens], length: int | None = None) -> dict[st
     for row, window in zip(ids, windows, strict=True):
         row[: len(window)] = window
     return {"token_ids": ids, "lengths": lengths}
+
+
+def refuse_forked(process: int) -> None:
+    if process != os.getpid():
+        raise DeviceError(
+            "CUDA does not survive a fork: create the Classifier in each worker (with gunicorn, turn off preload_app)"
+        )

@@ -1,5 +1,9 @@
-"""ONNX Runtime."""
+"""ONNX Runtime, on the CPU or through its CUDA provider."""
 
+import ctypes
+import os
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,26 +11,25 @@ from typing import Any
 import numpy as np
 
 from hcedge.arrays import Floats, Pixels, Tokens
-from hcedge.backends import text_inputs
-from hcedge.errors import needs_extra
+from hcedge.backends import refuse_forked, text_inputs
+from hcedge.errors import BundleError, DeviceError, UnavailableError, install_command, needs_extra
 from hcedge.machine import cpu_name, usable_cores
 
 with needs_extra("cpu", "running a model"):
     import onnxruntime
 
+ENGINE = f"ONNX Runtime {onnxruntime.__version__}"
+
+_CUDA = "CUDAExecutionProvider"
 _PIXELS_PER_RUN = 8 * 224 * 224
 _TOKENS_PER_RUN = 256
 
 
-class CpuBackend:
-    """The graphs `image`, `text` and `head` on the CPU provider."""
+class _Sessions(ABC):
+    """The graphs `image`, `text` and `head`, with their inputs cut into runs of a useful size."""
 
-    def __init__(self, graphs: Mapping[str, Path], threads: int | None = None) -> None:
-        self._sessions = {name: open_session(path, threads) for name, path in graphs.items()}
-
-    @property
-    def hardware(self) -> str:
-        return f"{cpu_name()}, ONNX Runtime {onnxruntime.__version__}"
+    _padding_per_run: int
+    _sessions: dict[str, Any]
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
         return self.encode_frames(pixels), self.encode_windows(windows)
@@ -36,7 +39,7 @@ class CpuBackend:
         return np.concatenate([self._run("image", pixels=pixels[i : i + step]) for i in range(0, len(pixels), step)])
 
     def encode_windows(self, windows: Sequence[Tokens]) -> Floats:
-        groups = list(_by_length(windows))
+        groups = list(self._by_length(windows))
         features = np.concatenate([self._run("text", **text_inputs([windows[i] for i in group])) for group in groups])
         return features[np.argsort(np.concatenate(groups))]
 
@@ -46,29 +49,112 @@ class CpuBackend:
     def close(self) -> None:
         self._sessions = {}
 
+    @abstractmethod
+    def _run(self, graph: str, **inputs: Any) -> Floats: ...
+
+    def _by_length(self, windows: Sequence[Tokens]) -> Iterator[list[int]]:
+        """Indices in groups of like length, so that little work goes into padding."""
+        group: list[int] = []
+        for index in sorted(range(len(windows)), key=lambda i: len(windows[i])):
+            padding = sum(len(windows[index]) - len(windows[i]) for i in group)
+            if group and ((len(group) + 1) * len(windows[index]) > _TOKENS_PER_RUN or padding > self._padding_per_run):
+                yield group
+                group = []
+            group.append(index)
+        yield group
+
+
+class CpuBackend(_Sessions):
+    _padding_per_run = 16
+
+    def __init__(self, graphs: Mapping[str, Path], threads: int | None = None) -> None:
+        self.hardware = f"{cpu_name()}, {ENGINE}"
+        self._graphs, self._threads = {name: path.resolve() for name, path in graphs.items()}, threads
+        self._open()
+
+    def _open(self) -> None:
+        self._sessions = {name: open_session(path, self._threads) for name, path in self._graphs.items()}
+        self._process = os.getpid()
+
     def _run(self, graph: str, **inputs: Any) -> Floats:
+        if self._process != os.getpid():  # a fork copies a session without its threads
+            self._open()
         result: Floats = self._sessions[graph].run(None, inputs)[0]
         return result
 
 
-def open_session(graph: Path, threads: int | None) -> onnxruntime.InferenceSession:
+class CudaBackend(_Sessions):
+    _padding_per_run = _TOKENS_PER_RUN
+
+    def __init__(self, graphs: Mapping[str, Path], index: int) -> None:
+        self.hardware = f"GPU {index}, {ENGINE} with its CUDA provider"
+        self._index, self._process = index, os.getpid()
+        self._sessions = {name: _cuda_session(path, index) for name, path in graphs.items()}
+
+    def _run(self, graph: str, **inputs: Any) -> Floats:
+        refuse_forked(self._process)
+        session = self._sessions[graph]
+        binding = session.io_binding()  # one for each call, so that threads share nothing
+        try:
+            for name, array in inputs.items():
+                binding.bind_cpu_input(name, np.ascontiguousarray(array))
+            binding.bind_output(session.get_outputs()[0].name, "cuda", self._index)
+            session.run_with_iobinding(binding)
+            result: Floats = binding.copy_outputs_to_cpu()[0]
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise DeviceError(f"the CUDA provider failed: {error}. If memory ran out, lower batch_size") from error
+        return result
+
+
+def require_cuda(index: int) -> None:
+    """The GPU wheel lists CUDA even where it cannot start, so only a real session tells."""
+    if _CUDA not in onnxruntime.get_available_providers():
+        raise UnavailableError(
+            f"this ONNX Runtime is the CPU build: uninstall onnxruntime, and {install_command('gpu')}"
+        )
+    from onnxruntime.datasets import get_example
+
+    onnxruntime.preload_dlls()
+    try:
+        _cuda_session(Path(get_example("sigmoid.onnx")), index)
+    except DeviceError as error:
+        raise UnavailableError(str(error)) from error
+
+
+def open_session(graph: Path, threads: int | None = None, provider: Any = "CPUExecutionProvider") -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 3
     # The sessions take turns. One that went on spinning after its run would take cores from the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    # Fused, the NVIDIA graphs' 8-bit weights would overflow the integer kernels of some CPUs.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    try:
+        session = onnxruntime.InferenceSession(str(graph), options, providers=[provider], enable_fallback=False)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        kind = BundleError if isinstance(provider, str) else DeviceError
+        raise kind(f"{ENGINE} cannot load {graph}: {error}") from error
+    _OPEN_SESSIONS.add(session)
+    return session
 
 
-def _by_length(windows: Sequence[Tokens]) -> Iterator[list[int]]:
-    """Indices in groups of like length, so that little work goes into padding."""
-    group: list[int] = []
-    for index in sorted(range(len(windows)), key=lambda i: len(windows[i])):
-        padded = (len(group) + 1) * len(windows[index])
-        padding = sum(len(windows[index]) - len(windows[i]) for i in group)
-        if group and (padded > _TOKENS_PER_RUN or padding > 16):
-            yield group
-            group = []
-        group.append(index)
-    yield group
+def _cuda_session(graph: Path, index: int) -> Any:
+    session = open_session(graph, 1, (_CUDA, {"device_id": index, "use_tf32": 0}))
+    if _CUDA not in session.get_providers():
+        raise DeviceError(
+            f"{ENGINE} could not start its CUDA provider, and would run on the CPU. Its own message above names what "
+            "is missing: the NVIDIA driver, CUDA or cuDNN"
+        )
+    return session
+
+
+def _abandon_sessions() -> None:
+    """In a forked child, freeing a session would wait for ever on threads that were not copied."""
+    for session in _OPEN_SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+_OPEN_SESSIONS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)

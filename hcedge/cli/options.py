@@ -13,6 +13,7 @@ import click
 from hcedge.limits import Limits
 
 if TYPE_CHECKING:
+    from hcedge.backends import EngineOptions
     from hcedge.manifests import Columns
 
 Command = Callable[..., Any]
@@ -106,12 +107,33 @@ columns = _group(
     ),
 )
 
+
+def _engine_options(**values: Any) -> EngineOptions:
+    from hcedge.backends import EngineOptions
+
+    return EngineOptions(**_given(**values))
+
+
+def _device(max_batch: int | None, workspace_megabytes: int | None, **values: Any) -> dict[str, Any]:
+    engines = _engine_options(max_batch=max_batch, workspace_megabytes=workspace_megabytes)
+    return _given(**values, engine_options=engines)
+
+
+_ENGINE_OPTIONS = {
+    "max_batch": _option("--max-batch", "TensorRT: the most memes in one run. By default, 8.", type=COUNT),
+    "workspace_megabytes": _option("--workspace", "TensorRT: MB for tactics. By default, 1024.", type=COUNT),
+}
+
+engine_options = _group("engine_options", _engine_options, **_ENGINE_OPTIONS)
+
 device = _group(
     "device",
-    _given,
-    device=_option("--device", "Where to run: auto (the default) or cpu.", metavar="DEVICE"),
-    precision=_choice("--precision", "The variant to run. By default, the fastest.", "auto", "fp32", "fp16", "int8"),
+    _device,
+    device=_option("--device", "auto (the default), cpu, cuda[:N] or tensorrt[:N].", metavar="DEVICE"),
+    precision=_choice("--precision", "By default, fp16 on a GPU and int8 on the CPU.", "auto", "fp32", "fp16", "int8"),
     threads=_option("--threads", "CPU threads. By default, as many as this process may use.", type=COUNT),
+    target=_choice("--target", "With --device cpu, nvidia checks the GPU's graphs there.", "auto", "cpu", "nvidia"),
+    **_ENGINE_OPTIONS,
 )
 
 checkpoint = _group(

@@ -8,6 +8,7 @@ import click
 import msgspec
 
 from hcedge import tables
+from hcedge.building import BuiltEngine
 from hcedge.bundle import Bundle
 from hcedge.evaluation import Evaluation
 from hcedge.parity import ParityReport
@@ -54,8 +55,22 @@ def print_bundle(bundle: Bundle) -> None:
         f"Long captions: {bundle.preprocessing.long_captions}",
         *(f"Threshold for {output.name}: {output.threshold:g}" for output in bundle.outputs),
         *(f"In float in {v.name}: {', '.join(v.float_layers)}" for v in bundle.variants if v.float_layers),
+        *(f"In FP32 in {v.name}: {', '.join(v.fp32_layers)}" for v in bundle.variants if v.fp32_layers),
     ]
     print_sections("\n".join(map(printable, lines)), tables.variant_rows(bundle.variants))
+
+
+def print_engines(engines: Sequence[BuiltEngine]) -> None:
+    rows = [
+        (
+            engine.variant,
+            f"{engine.path.stat().st_size / 1e6:.0f} MB",
+            "verified" if engine.verified else "unverified until first use",
+            str(engine.path),
+        )
+        for engine in engines
+    ]
+    print_sections([("variant", "size", "state", "engine"), *rows])
 
 
 def finish(failures: Sequence[Failure], *, passed: bool = True) -> None:

@@ -13,6 +13,7 @@ from hcedge.cli import options
 from hcedge.limits import Limits
 
 if TYPE_CHECKING:
+    from hcedge.backends import EngineOptions
     from hcedge.manifests import Columns
     from hcedge.preprocessing import LongCaptions
     from hcedge.scoring import Scorer
@@ -67,7 +68,6 @@ def predict(
         results.results_file(output, overwrite=overwrite) if output else nullcontext(sys.stdout) as file,
         _open_scorer(bundle, **model) as scorer,
     ):
-        log.info("Running %s on %s", scorer.variant, scorer.backend.hardware)
         failed = results.write_rows(results.predict_rows(scorer, listed, total), file)
     if failed:
         log.warning("%d of %d memes failed. Their rows say why", failed, total)
@@ -148,10 +148,10 @@ def info(bundle: Path | None) -> None:
     from hcedge import __version__
     from hcedge.bundle import Bundle
     from hcedge.cli import reports
-    from hcedge.devices import survey
+    from hcedge.survey import survey
 
     index = Bundle.read(bundle) if bundle else None
-    reports.print_sections([("hcedge", __version__), *survey().items()])
+    reports.print_sections([("hcedge", __version__), *survey()])
     if bundle and index:
         click.echo()
         reports.print_bundle(index)
@@ -159,4 +159,17 @@ def info(bundle: Path | None) -> None:
         click.echo("\nEvery file matches its checksum.")
 
 
-COMMANDS = (predict, evaluate, parity, info)
+@click.command()
+@click.argument("bundle", type=options.EXISTING)
+@click.option("--device", default="tensorrt", metavar="tensorrt[:N]", help="The GPU to build for.")
+@click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto", help="Only this one.")
+@options.engine_options
+def build(bundle: Path, device: str, precision: str, engine_options: EngineOptions) -> None:
+    """Build a bundle's TensorRT engines for this machine, and check them on its GPU."""
+    from hcedge import building
+    from hcedge.cli import reports
+
+    reports.print_engines(building.build(bundle, device, precision, engine_options))
+
+
+COMMANDS = (predict, evaluate, parity, build, info)

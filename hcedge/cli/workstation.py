@@ -90,9 +90,13 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 @click.option("--data", type=options.EXISTING, help="Memes for calibrating INT8. They need no labels.")
 @click.option("--check", type=options.EXISTING, help="Memes for the gate. By default, rows of --data kept apart.")
 @click.option("--threshold", type=click.FloatRange(0, 1), help="Flag from this score on. By default, the model's own.")
-@click.option("--target", "targets", type=click.Choice(["cpu"]), multiple=True, help="Only this target.")
-@click.option("--precision", "precisions", type=click.Choice(["fp32", "int8"]), multiple=True, help="Only this one.")
+@click.option("--target", "targets", type=click.Choice(["cpu", "nvidia"]), multiple=True, help="Only this target.")
+@click.option(
+    "--precision", "precisions", type=click.Choice(["fp32", "fp16", "int8"]), multiple=True, help="Only this one."
+)
 @click.option("--tolerance", multiple=True, metavar="NAME=X", help="Change a limit, as in int8.mean_difference=0.02.")
+@click.option("--engines", is_flag=True, help="Then build TensorRT engines for this machine, as `hcedge build` does.")
+@options.engine_options
 @options.long_captions
 @options.overwrite
 @options.columns
@@ -106,16 +110,24 @@ def export(
     Only variants that pass the parity gate are written.
     """
     import hcedge_export
+    from hcedge.backends.trt.library import load_library
+    from hcedge.building import build
     from hcedge.bundle import Bundle
     from hcedge.cli import reports
     from hcedge.manifests import Manifest
 
     settings |= {role: Manifest(settings[role], columns) for role in ("data", "check") if settings[role]}
+    engines, engine_options = settings.pop("engines"), settings.pop("engine_options")
+    if engines:
+        load_library()  # so that its absence shows before the long work
     assumptions = hcedge_export.Assumptions(**checkpoint)
     result = hcedge_export.export(model, output, tolerances=_tolerances(tolerance), assumptions=assumptions, **settings)
     reports.print_bundle(Bundle.read(output))
     click.echo()
     reports.print_sections(*result.problems, f"Wrote {output}.")
+    if engines:
+        click.echo()
+        reports.print_engines(build(output, options=engine_options))
     reports.finish(result.failures, passed=not result.problems)
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import hcedge
-from hcedge import BundleError, Classifier, DeviceError, InputError, Limits
+from hcedge import Classifier, DeviceError, InputError, Limits
 
 LONG_CAPTION = "tea and cake " * 30 + "what a lovely blue shape"
 
@@ -23,6 +23,7 @@ def test_the_public_names_are_pinned():
         "Classifier",
         "Columns",
         "DeviceError",
+        "EngineOptions",
         "HcedgeError",
         "InputError",
         "Limits",
@@ -30,6 +31,7 @@ def test_the_public_names_are_pinned():
         "ManifestError",
         "MissingExtraError",
         "Prediction",
+        "build",
         "evaluate",
     ]
 
@@ -110,8 +112,8 @@ def test_a_closed_classifier_says_so(bundle, memes):
 def test_unknown_choices_are_refused(bundle):
     with pytest.raises(DeviceError, match="'tpu'"):
         Classifier(bundle, device="tpu")
-    with pytest.raises(BundleError, match="no cpu-fp16"):
-        Classifier(bundle, device="cpu", precision="fp16")
+    with pytest.raises(DeviceError, match="no cpu fp16 variant"):
+        Classifier(bundle, device="cpu", precision="fp16", target="cpu")
 
 
 def test_the_runtime_loads_nothing_of_the_export_stack(bundle, memes):

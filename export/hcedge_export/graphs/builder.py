@@ -21,11 +21,10 @@ Operand = ir.Value | torch.Tensor | np.ndarray[Any, Any] | np.generic | float | 
 class GraphBuilder:
     """Operands that are not graph values become constants.
 
-    Float tensors and Python floats take the type `floats`, lists become int64, and NumPy values keep their type.
+    Float tensors and Python floats become FP32, lists become int64, and NumPy values keep their type.
     """
 
-    def __init__(self, name: str, floats: type[np.floating] = np.float32) -> None:
-        self.floats = floats
+    def __init__(self, name: str) -> None:
         self.graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
         self._tape = ir.tape.Tape(self.graph)
         self._scope = name
@@ -63,7 +62,7 @@ class GraphBuilder:
         if isinstance(operand, torch.Tensor):
             # Converted only while being written, so that a whole tower is never in memory twice.
             source = operand.detach().numpy()
-            dtype = np.dtype(self.floats) if operand.is_floating_point() else source.dtype
+            dtype = np.dtype(np.float32) if operand.is_floating_point() else source.dtype
             tensor: ir.TensorProtocol = ir.LazyTensor(
                 lambda: ir.tensor(np.ascontiguousarray(source, dtype)),
                 ir.DataType.from_numpy(dtype),
@@ -71,7 +70,7 @@ class GraphBuilder:
                 name=name,
             )
         else:
-            kind = np.int64 if isinstance(operand, list) else self.floats if type(operand) is float else None
+            kind = np.int64 if isinstance(operand, list) else np.float32 if type(operand) is float else None
             tensor = ir.tensor(np.asarray(operand, kind), name=name)
         return self._tape.initializer(tensor)
 

@@ -64,3 +64,18 @@ class CpuInt8Dialect(CpuDialect):
         scales = table.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
         codes = (table / scales).round().to(torch.int8)
         return self.op("Mul", self.cast(self.op("Gather", codes, ids), np.float32), self.op("Gather", scales, ids))
+
+
+class NvidiaDialect(Dialect):
+    """INT8 as symmetric Q/DQ pairs, which TensorRT fuses into the product."""
+
+    def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
+        if not isinstance(layer, Int8Linear):
+            return super().linear(x, layer)
+        # TensorRT has no zero points. Moving x by a whole number of steps gives the same grid, and the bias undoes it.
+        shift = (layer.zero_point - 128) * layer.step
+        bias = layer.code_bias - shift * layer.codes.sum(dim=0) * layer.scales
+        grid = (self.value(layer.step), self.value(np.int8(0)))
+        steps = self.op("QuantizeLinear", self.op("Add", x, shift) if shift else x, *grid)
+        weight = self.op("DequantizeLinear", layer.codes, layer.scales, np.zeros(len(bias), np.int8), axis=1)
+        return self.op("Add", self.op("MatMul", self.op("DequantizeLinear", steps, *grid), weight), bias)

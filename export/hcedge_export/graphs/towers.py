@@ -47,7 +47,7 @@ def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
 def _embed_patches(graph: Dialect, embedding: PatchEmbedding) -> _Embedded:
     size, patch = embedding.image_size, embedding.patch_size
     grid = size // patch
-    x = graph.cast(graph.input("pixels", ir.DataType.UINT8, ["batch", size, size, 3]), graph.floats)
+    x = graph.cast(graph.input("pixels", ir.DataType.UINT8, ["batch", size, size, 3]), np.float32)
     x = graph.op("Mul", graph.op("Sub", x, PIXEL_CENTRE), PIXEL_STEP)
     x = graph.op("Transpose", graph.op("Reshape", x, [0, grid, patch, grid, patch * 3]), perm=[0, 1, 3, 2, 4])
     x = graph.op("MatMul", graph.op("Reshape", x, [0, grid**2, patch**2 * 3]), embedding.projection)
@@ -62,10 +62,10 @@ def _embed_tokens(graph: Dialect, embedding: TokenEmbedding) -> _Embedded:
     ids = graph.input("token_ids", ir.DataType.INT32, ["batch", "length"])
     lengths = graph.input("lengths", ir.DataType.INT32, ["batch"])
     length = graph.op("Shape", ids, start=1)
-    x = graph.op("Add", graph.lookup(embedding.table, ids), graph.op("Slice", embedding.positions, [0], length))
+    x = graph.op("Add", graph.lookup(embedding.table, ids), graph.op("Slice", embedding.positions, [0], length, [0]))
     context = len(embedding.positions)
     causal = torch.full((context, context), _MASKED).triu(1)
-    mask = graph.op("Slice", causal, [0, 0], graph.op("Concat", length, length, axis=0))
+    mask = graph.op("Slice", causal, [0, 0], graph.op("Concat", length, length, axis=0), [0, 1])
     # Pooling goes by length and not by id, because the padding's id 0 is also "!".
     end = graph.op("Reshape", graph.op("Sub", graph.cast(lengths, np.int64), [1]), [-1, 1, 1])
     return _Embedded(

@@ -13,6 +13,7 @@ from hcedge.limits import Limits
 from hcedge.machine import cpu_name
 from hcedge.prediction import Output
 from hcedge.preprocessing import LongCaptions, Preprocessing, Preprocessor
+from hcedge.progress import log
 from hcedge.scoring import Scorer
 from hcedge_export.errors import ModelError
 from hcedge_export.model.backbone import Backbone, hash_weights
@@ -60,6 +61,7 @@ class Model:
         if threads:
             torch.set_num_threads(threads)
         backend = TorchBackend(TorchTowers(self.backbone, best_device(device)), self.head)
+        log.info("Running pytorch-reference on %s", backend.hardware)
         return Scorer("pytorch-reference", self.preprocessor(limits), backend, self.outputs)
 
 

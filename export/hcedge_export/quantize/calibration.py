@@ -11,19 +11,14 @@ from hcedge_export.quantize.forward import Sample, embed, run_block
 from hcedge_export.quantize.rotation import rotate
 from hcedge_export.quantize.rounding import round_layer
 from hcedge_export.quantize.smoothing import smooth_block
-from hcedge_export.tower import LAYERS, Block, Linear, PatchEmbedding, Tower
-
-# Enough to estimate the covariance of the widest layer, and a bound on time and memory for towers with many patches.
-_IMAGE_TOKENS = 16_000
+from hcedge_export.tower import LAYERS, Block, Linear, Tower
 
 
 @torch.no_grad()
 def quantize_tower(tower: Tower, sample: Sample, largest_codes: Sequence[int], device: torch.device) -> list[Tower]:
     """One INT8 tower for each bound on the weights' codes. They share everything but the rounded weights."""
     tower = rotate(tower)
-    if isinstance(tower.embedding, PatchEmbedding):
-        sample = sample[: _IMAGE_TOKENS // len(tower.embedding.positions)]
-    stream = embed(tower, sample, device)
+    stream = embed(tower, sample.bounded_for(tower), device)
     inputs: dict[str, Tensor] = {}
 
     def record(name: str, layer: Linear, x: Tensor) -> Tensor:

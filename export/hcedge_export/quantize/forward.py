@@ -1,17 +1,23 @@
 """Running a described tower in PyTorch, with a hand on every linear layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from hcedge.arrays import Pixels, Tokens
+from hcedge.backends import text_inputs
 from hcedge_export.tower import PIXEL_CENTRE, PIXEL_STEP, Block, Linear, PatchEmbedding, Tower
 
 Apply = Callable[[str, Linear, Tensor], Tensor]
 """Gives a layer's output, from its name in `LAYERS`, the layer and its input."""
+
+# Enough to estimate the covariance of the widest layer, and a bound on time and memory for towers with many patches.
+_IMAGE_TOKENS = 16_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,16 @@ class Sample:
 
     def __getitem__(self, rows: slice) -> "Sample":
         return Sample(self.pixels[rows], self.windows[rows])
+
+    def bounded_for(self, tower: Tower) -> "Sample":
+        return self if tower.causal else self[: _IMAGE_TOKENS // len(tower.embedding.positions)]
+
+    def graph_inputs(self, tower: Tower) -> list[Mapping[str, NDArray[Any]]]:
+        """One meme at a time, so that padding stays out of any statistics."""
+        memes = self.bounded_for(tower)
+        if tower.causal:
+            return [text_inputs([window]) for window in memes.windows]
+        return [{"pixels": frame[None]} for frame in memes.pixels]
 
 
 @dataclass(frozen=True)

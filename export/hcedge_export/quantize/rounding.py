@@ -18,8 +18,7 @@ def round_layer(layer: Linear, inputs: Tensor, largest_codes: Sequence[int]) -> 
     centred = inputs - mean
     weight = layer.weight.to(inputs.device)
     peaks = weight.abs().amax(dim=0)
-    peaks = peaks.clamp(min=max(float(peaks.max()) * 1e-3, 1e-12))
-    scales = [peaks / largest for largest in largest_codes]
+    scales = [_in_fp16(peaks / largest) for largest in largest_codes]
     # Output channels round independently, so all the bounds go through in one pass.
     codes = round_with_feedback(
         torch.cat([weight / scale for scale in scales], dim=1),
@@ -67,5 +66,13 @@ def round_with_feedback(weight: Tensor, covariance: Tensor, bounds: Tensor) -> T
 def _input_grid(inputs: Tensor) -> tuple[float, int]:
     """The step and zero point of 256 levels that span the inputs and hold 0."""
     low, high = min(float(inputs.min()), 0.0), max(float(inputs.max()), 0.0)
-    step = max(high - low, 1e-6) / 255
-    return step, round(-low / step)
+    if abs(high + low) <= 0.02 * (high - low):  # centred inputs then need no shift on a symmetric target
+        return float(_in_fp16(torch.tensor(max(high, -low) / 127))), 128
+    step = float(_in_fp16(torch.tensor((high - low) / 255)))
+    return step, min(round(-low / step), 255)
+
+
+def _in_fp16(scales: Tensor) -> Tensor:
+    """The nearest normal FP16 numbers, so that every target rounds on the very same grid."""
+    limits = torch.finfo(torch.float16)
+    return scales.clamp(limits.tiny, limits.max).half().float()

@@ -25,7 +25,8 @@ class Smoothing:
         shift = (low + high) / 2 if centre else torch.zeros_like(low)
         reach = _floored(torch.maximum(high - shift, shift - low))
         scale = (reach / _floored(layer.weight.abs().amax(dim=1))).sqrt()
-        return cls(shift, scale / scale.median())  # near 1, which keeps FP16 in range
+        # With inputs of at most 1, neither their step nor the weights' scales fall below FP16's normal range.
+        return cls(shift, scale * (reach / scale).max())
 
     def __call__(self, x: Tensor) -> Tensor:
         return (x - self.shift.to(x.device)) / self.scale.to(x.device)

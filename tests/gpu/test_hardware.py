@@ -1,0 +1,79 @@
+"""Parity and latency on a real GPU: `make test-gpu`.
+
+By default it exports a ViT-B/32 on drawn shapes. To check your own, with no torch, set HCEDGE_BUNDLE, HCEDGE_MEMES
+and HCEDGE_REFERENCE (scores saved by `hcedge predict MODEL MEMES -o FILE`).
+"""
+
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from hcedge import Classifier, Manifest, results, tables
+from hcedge.bundle import Bundle
+from hcedge.parity import compare
+from hcedge.survey import survey
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    if "HCEDGE_BUNDLE" in os.environ:
+        return [Path(os.environ[f"HCEDGE_{name}"]) for name in ("BUNDLE", "MEMES", "REFERENCE")]
+    from hcedge_export import export, load_model, train
+    from hcedge_export.drawing import write_samples
+
+    folder = tmp_path_factory.mktemp("gpu")
+    training, test = write_samples(folder, "train", 720), write_samples(folder, "test", 200)
+    train(training, folder / "model", backbone="ViT-B-32")
+    export(folder / "model", folder / "bundle", data=training, check=test, targets=["nvidia"])
+    with (folder / "reference.jsonl").open("w") as file:
+        reference = load_model(folder / "model").reference(device="cpu")
+        results.write_rows(results.predict_rows(reference, Manifest(test), 200), file)
+    return folder / "bundle", test, folder / "reference.jsonl"
+
+
+@pytest.fixture(scope="module", params=["tensorrt-fp16", "tensorrt-int8", "cuda-fp16"])
+def classifier(request):
+    device, precision = request.param.split("-")
+    if not (state := dict(survey())[device]).startswith("ready"):
+        pytest.skip(f"{device}: {state}")
+    bundle = request.getfixturevalue("subject")[0]
+    if f"nvidia-{precision}" not in [variant.name for variant in Bundle.read(bundle).variants]:
+        pytest.skip(f"the bundle has no nvidia-{precision}")
+    with Classifier(bundle, device, precision) as opened:
+        yield opened
+
+
+def test_the_gate_passes(classifier, request):
+    _, memes, reference = request.getfixturevalue("subject")
+    report = compare(classifier, memes, reference)
+    print(f"\n{report.variant} on {report.parity.hardware}\n{tables.aligned(tables.measure_rows(report.parity))}")
+    assert report.passed
+
+
+def test_single_threaded_and_batched_calls_agree(classifier, request):
+    pairs = list(Manifest(request.getfixturevalue("subject")[1]).pairs())[:200]
+
+    def timed(pair):
+        start = time.perf_counter()
+        return classifier.predict(*pair).score, time.perf_counter() - start
+
+    for _ in range(2):  # the first round warms every shape
+        alone, seconds = zip(*map(timed, pairs), strict=True)
+        start = time.perf_counter()
+        batched = [result.score for result in classifier.predict_many(pairs)]
+        rate = len(pairs) / (time.perf_counter() - start)
+    p50, p95 = (1000 * statistics.quantiles(seconds, n=20)[index] for index in (9, 18))
+    print(
+        f"\n{classifier.variant} on {classifier.device}: p50 {p50:.1f} ms, p95 {p95:.1f} ms, {rate:.0f} memes/s in bulk"
+    )
+    with ThreadPoolExecutor(8) as pool:
+        threaded = [score for score, _ in pool.map(timed, pairs)]
+    for others in (batched, threaded):
+        difference = statistics.mean(abs(a - b) for a, b in zip(alone, others, strict=True))
+        assert difference <= classifier.tolerances.mean_difference
