@@ -5,6 +5,7 @@
 >>> result.score, result.label
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
     from hcedge.prediction import Prediction
 
 __version__ = "0.1.0"
+
+# ONNX Runtime reads this as it loads. Otherwise it reports usage over the network, from a thread that also hangs or
+# crashes forked workers as they exit.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "BundleError",

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from hcedge.documents import read_document
 from hcedge.errors import BundleError
+from hcedge.external_data import weight_locations
 from hcedge.gate import Parity
 from hcedge.prediction import Output
 from hcedge.preprocessing import Preprocessing
@@ -42,6 +43,8 @@ class File(msgspec.Struct, frozen=True):
         path = folder / self.path
         if not path.is_file():
             raise BundleError(f"{path} is missing: copy the whole bundle again")
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise BundleError(f"{path} is a link out of the bundle: copy the bundle with its links resolved (cp -rL)")
         if path.stat().st_size != self.size or _sha256(path) != self.sha256:
             raise BundleError(f"{path} is damaged (its checksum differs from {INDEX}): copy the bundle again")
         return path
@@ -52,6 +55,17 @@ class Graph(msgspec.Struct, frozen=True):
 
     onnx: File
     weights: File
+
+    def confined(self, folder: Path) -> Path:
+        """The graph's path, once it is sure that loading it reads no file but its own weights."""
+        path = folder / self.onnx.path
+        try:
+            named = {path.parent / name.decode() for name in weight_locations(path.read_bytes())}
+        except (ValueError, RecursionError) as error:
+            raise BundleError(f"{path} is damaged: {error}") from error
+        if strays := named - {folder / self.weights.path}:
+            raise BundleError(f"{path} would read {strays.pop()}, which is not its weights file")
+        return path
 
 
 class Variant(msgspec.Struct, frozen=True):
@@ -92,7 +106,7 @@ class Variant(msgspec.Struct, frozen=True):
     def verify(self, folder: Path) -> dict[str, Path]:
         """Check every file, and give each graph's path."""
         _verify_all(self.files, folder)
-        return {name: folder / graph.onnx.path for name, graph in self.graphs.items()}
+        return {name: graph.confined(folder) for name, graph in self.graphs.items()}
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -39,9 +39,11 @@ class Classifier(Scorer):
             raise ValueError("threads must be at least 1")
         folder = Path(bundle)
         self.bundle = Bundle.read(folder)
-        preprocessor = Preprocessor(self.bundle.preprocessing, self.bundle.load_tokenizer(folder), limits or Limits())
+        preprocessor = Preprocessor(
+            self.bundle.preprocessing, self.bundle.load_tokenizer(folder), limits or Limits(), threads
+        )
         request = Request(folder, self.bundle, precision, target, threads, engine_options or EngineOptions())
         self.device, variant, backend = open_backend(request, device)
         self.precision = variant.precision
         self.tolerances = variant.parity.tolerances
-        super().__init__(variant.name, preprocessor, backend, self.bundle.outputs)
+        super().__init__(variant.name, preprocessor, backend, self.bundle.outputs, self.bundle.model.fingerprint)

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hcedge.arrays import Floats, Pixels
@@ -20,7 +21,7 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Im
 # Raise this whenever a change here alters any pixel: cached training features are keyed by it.
 DECODING_VERSION = 1
 
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF")
+_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIF")
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # viewers show only the first page of the others
 _MID_GREY = (128, 128, 128)  # white and black lettering both stay visible on it
 _UPRIGHT = {
@@ -32,6 +33,9 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+if "HEIF" not in Image.OPEN:
+    pi_heif.register_heif_opener(thumbnails=False)
 
 
 def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes:

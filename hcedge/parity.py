@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -55,7 +55,11 @@ def compare(classifier: Classifier, memes: Memes, reference: Scorer | str | os.P
 def hold_against(
     scorer: Scorer, memes: Sequence[Meme], truth: Flags | None, expected: Run, precision: str, tolerances: Tolerances
 ) -> ParityReport:
-    """Run `scorer` from file bytes to scores, and judge it. A row that it alone cannot score fails it."""
+    """Run `scorer` from file bytes to scores, and judge it. A row that it alone cannot score fails it.
+
+    Missing captions are those that the reference used, so that both sides get the same input and no OCR is needed.
+    """
+    memes = [m if m.caption is not None else replace(m, caption=expected.captions.get(i)) for i, m in enumerate(memes)]
     actual = run_memes(scorer, memes, len(memes), keep_features=bool(expected.features))
     both = expected.scored & actual.scored
     if not both.any():
@@ -107,7 +111,7 @@ def _saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> 
     saved: dict[str, list[tuple[int, dict[str, object]]]] = {}
     for line, record in read_records(path, ("id",)):
         saved.setdefault(str(record.get("id")), []).append((line, record))
-    run = Run("saved scores", [meme.id for meme in memes], np.full((len(memes), len(outputs)), np.nan), {}, {})
+    run = Run("saved scores", [meme.id for meme in memes], np.full((len(memes), len(outputs)), np.nan), {})
     for row, meme in enumerate(memes):
         if not saved.get(str(meme.id)):
             raise ManifestError(f"{path} has no score for id {meme.id!r}: save the scores from the same manifest")
@@ -115,6 +119,8 @@ def _saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> 
         if record.get("error"):
             run.errors[row] = str(record["error"])
             continue
+        if record.get("text") is not None:
+            run.captions[row] = str(record["text"])
         try:
             run.scores[row] = float(str(record["score"]))
         except (KeyError, ValueError) as error:

@@ -24,6 +24,7 @@ class Verdict:
     views: int
     frame: int
     window: int
+    text: str | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,12 +72,18 @@ class Prediction:
         """The caption window that gave the score, counted from 0."""
         return self._verdict.window
 
+    @property
+    def text(self) -> str | None:
+        """The caption that OCR read, or None if the caption was given."""
+        return self._verdict.text
+
     def to_dict(self) -> dict[str, Any]:
         """The result as `hcedge predict` writes it."""
         if self.error is not None:
             return {"error": self.error}
-        fields = ("score", "label", "views", "frame", "window")
-        return {name: getattr(self, name) for name in fields}
+        named = ("scores", "labels") if len(self.scores) > 1 else ()
+        fields = {name: getattr(self, name) for name in ("score", "label", *named, "views", "frame", "window", "text")}
+        return {name: value for name, value in fields.items() if value is not None}
 
     @property
     def _verdict(self) -> Verdict:

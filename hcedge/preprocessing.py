@@ -7,9 +7,8 @@ import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
-from hcedge import captions, images
+from hcedge import captions, images, ocr
 from hcedge.arrays import Pixels, Tokens
-from hcedge.errors import InputError
 from hcedge.images import ImageSource
 from hcedge.limits import Limits
 
@@ -32,6 +31,7 @@ class Views:
     pixels: Pixels  # [frames, size, size, 3]
     frame_numbers: list[int]
     windows: list[Tokens]
+    ocr_text: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,18 @@ class Preprocessor:
     settings: Preprocessing
     tokenizer: Tokenizer
     limits: Limits = field(default_factory=Limits)
+    threads: int | None = None
+    """For OCR."""
 
     def prepare(self, image: ImageSource, caption: str | None) -> Views:
+        """A caption of None is missing, and is read from the image. An empty one is a caption like any other."""
+        ocr_text = None
+        if caption is None:
+            caption = ocr_text = self.read_caption(image)
         windows = self.windows(caption)
         numbers, pixels = self.frames(image)
         self.limits.check(views=len(numbers) * len(windows))
-        return Views(pixels, numbers, windows)
+        return Views(pixels, numbers, windows, ocr_text)
 
     def frames(self, image: ImageSource) -> tuple[list[int], Pixels]:
         """The numbers and pixels of the frames to score."""
@@ -52,9 +58,10 @@ class Preprocessor:
         squashed = {number: images.squash(frame, size) for number, frame in images.frames(image, self.limits)}
         return list(squashed), np.stack(list(squashed.values()))
 
-    def windows(self, caption: str | None) -> list[Tokens]:
-        if caption is None:
-            raise InputError('the meme has no caption: give its text, or "" if it has none')
+    def read_caption(self, image: ImageSource) -> str:
+        return ocr.read_caption((frame for _, frame in images.frames(image, self.limits)), self.threads)
+
+    def windows(self, caption: str) -> list[Tokens]:
         if not isinstance(caption, str):
             raise TypeError(f"a caption is a str, not {type(caption).__name__}")
         self.limits.check(caption_characters=len(caption))

@@ -37,6 +37,8 @@ def _logged(items: Iterable[_Item], task: str, total: int | None, unit: str) -> 
 
 def printable(text: object) -> str:
     """Spell out control and direction characters, so that users' text cannot drive a terminal."""
+    if str(text).isprintable():
+        return str(text)
     return "".join(
         ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") else character
         for character in str(text)

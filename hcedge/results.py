@@ -1,14 +1,14 @@
-"""Writing predictions, one row for each meme."""
+"""Predictions as rows, and rows as lines of JSON, CSV or a terminal's table."""
 
+import csv
+import io
 import json
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TextIO
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, TextIO
 
-from hcedge.errors import HcedgeError
 from hcedge.manifests import Meme
+from hcedge.prediction import Output
 from hcedge.progress import printable, write_line
 from hcedge.runs import trace_memes
 from hcedge.scoring import Scorer
@@ -16,32 +16,76 @@ from hcedge.scoring import Scorer
 Row = dict[str, Any]
 
 
-def predict_rows(scorer: Scorer, memes: Iterable[Meme], total: int) -> Iterator[Row]:
+def predict_rows(scorer: Scorer, memes: Iterable[Meme], total: int, *, with_captions: bool = False) -> Iterator[Row]:
+    """A row has `text` if OCR read it, and with `with_captions` always."""
     for meme, trace in trace_memes(scorer, memes, total):
-        yield {"id": meme.id, **trace.prediction.to_dict()}
+        given = {"text": meme.caption} if with_captions and meme.caption is not None else {}
+        yield {"id": meme.id, **trace.prediction.to_dict(), **given}
 
 
-def write_rows(rows: Iterable[Row], file: TextIO) -> int:
-    """A table on a terminal and JSON Lines elsewhere. Gives the number of rows that failed."""
+class Layout(Protocol):
+    """Each row takes exactly one line, and no line holds a control character."""
+
+    @property
+    def header(self) -> str | None: ...
+
+    def line(self, row: Row) -> str: ...
+
+
+class JsonLines:
+    header = None
+
+    def line(self, row: Row) -> str:
+        return json.dumps(row)
+
+    def parse(self, line: str) -> Row:
+        return dict(json.loads(line))
+
+
+class Csv:
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        named = [f"score.{output.name}" for output in outputs] if len(outputs) > 1 else []
+        self._columns = ["id", "score", "label", *named, "views", "frame", "window", "text", "error"]
+        self.header = self.line(dict(zip(self._columns, self._columns, strict=True)))
+
+    def line(self, row: Row) -> str:
+        row = row | {f"score.{name}": score for name, score in row.get("scores", {}).items()}
+        buffer = io.StringIO()
+        # Text is always quoted, so that a spreadsheet set to another separator cannot start a cell inside it.
+        writer = csv.writer(buffer, lineterminator="", quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(_as_text(row.get(column, "")) for column in self._columns)
+        return buffer.getvalue()
+
+    def parse(self, line: str) -> Row:
+        return {name: cell for name, cell in zip(self._columns, next(csv.reader([line])), strict=True) if cell}
+
+
+class TerminalTable:
+    header = "score   label    id"
+
+    def line(self, row: Row) -> str:
+        if "error" in row:
+            return printable(f"{'error':<15}  {row['id']}: {row['error']}")
+        flagged = [name for name, label in row.get("labels", {}).items() if label]
+        details = f"  [{', '.join(flagged)}]" * bool(flagged) + f"  {' '.join(row.get('text', '').split())}".rstrip()
+        return printable(f"{row['score']:.4f}  {'flagged' if row['label'] else '-':<7}  {row['id']}{details}")
+
+
+def write_rows(rows: Iterable[Row], file: TextIO, layout: Layout | None = None) -> int:
+    """By default a table on a terminal and JSON Lines elsewhere. Gives the number of rows that failed."""
+    layout = layout or (TerminalTable() if file.isatty() else JsonLines())
+    if layout.header:
+        write_line(layout.header, file)
     failed = 0
-    for index, row in enumerate(rows):
+    for row in rows:
         failed += "error" in row
-        if not file.isatty():
-            print(json.dumps(row), file=file, flush=True)
-            continue
-        result = f"{'error':<15}" if "error" in row else f"{row['score']:.4f}  {'flagged' if row['label'] else '-':<7}"
-        line = printable(f"{result}  {row['id']}" + (f": {row['error']}" if "error" in row else ""))
-        write_line(line if index else f"score   label    id\n{line}", file)
+        write_line(layout.line(row), file)
+        file.flush()
     return failed
 
 
-@contextmanager
-def results_file(path: Path, *, overwrite: bool) -> Iterator[TextIO]:
-    """Rows stream into `path.partial`, which takes the place of `path` once it is whole."""
-    if path.exists() and not overwrite:
-        raise HcedgeError(f"{path} exists: choose another name, or pass --overwrite")
-    partial = path.with_name(f"{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        yield file
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _as_text(cell: object) -> object:
+    """An apostrophe keeps a spreadsheet from running text as a formula, also after a `;` that it may split at."""
+    return (
+        re.sub(r"(^|;)(?=[\s\"]*[-+=@])", r"\1'", printable(" ".join(cell.split()))) if isinstance(cell, str) else cell
+    )

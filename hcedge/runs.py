@@ -1,7 +1,7 @@
 """One scorer's results on a list of memes, held as arrays for metrics and the gate."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import tee
 
 import numpy as np
@@ -26,8 +26,10 @@ class Run:
     """[rows, outputs], with NaN where a row failed."""
     errors: dict[int, str]
     """By row."""
-    features: dict[str, Floats]
+    features: dict[str, Floats] = field(default_factory=dict)
     """By tower, the first view's [rows, width]. Empty unless they were asked for."""
+    captions: dict[int, str] = field(default_factory=dict)
+    """By row, those that OCR read."""
 
     @property
     def scored(self) -> Flags:
@@ -46,13 +48,15 @@ def trace_memes(scorer: Scorer, memes: Iterable[Meme], total: int) -> Iterator[t
 
 
 def run_memes(scorer: Scorer, memes: Iterable[Meme], total: int, *, keep_features: bool = False) -> Run:
-    run = Run(scorer.variant, [], np.full((total, len(scorer.outputs)), np.nan), {}, {})
+    run = Run(scorer.variant, [], np.full((total, len(scorer.outputs)), np.nan), {})
     for row, (meme, trace) in enumerate(trace_memes(scorer, memes, total)):
         run.ids.append(meme.id)
         if trace.prediction.error is not None:
             run.errors[row] = trace.prediction.error
             continue
         run.scores[row] = list(trace.prediction.scores.values())
+        if trace.prediction.text is not None:
+            run.captions[row] = trace.prediction.text
         if keep_features and trace.features:
             for tower, features in (("image", trace.features.image), ("text", trace.features.text)):
                 if tower not in run.features:

@@ -37,11 +37,24 @@ class Trace:
 class Scorer:
     """Preprocessing, a backend and thresholds. A bundle's `Classifier` and the PyTorch reference are both one."""
 
-    def __init__(self, variant: str, preprocessor: Preprocessor, backend: Backend, outputs: Sequence[Output]) -> None:
+    def __init__(
+        self,
+        variant: str,
+        preprocessor: Preprocessor,
+        backend: Backend,
+        outputs: Sequence[Output],
+        fingerprint: str = "",
+    ) -> None:
         self.variant = variant
         self.preprocessor = preprocessor
         self.outputs = tuple(outputs)
+        self._fingerprint = fingerprint
         self._backend: Backend | None = backend
+
+    @property
+    def identity(self) -> str:
+        """Equal for two scorers that give the same results."""
+        return repr((self._fingerprint, self.variant, self.outputs, self.preprocessor.settings))
 
     @property
     def backend(self) -> Backend:
@@ -50,7 +63,10 @@ class Scorer:
         return self._backend
 
     def predict(self, image: ImageSource, caption: str | None = None) -> Prediction:
-        """Score one meme. The image is a path, bytes, a PIL image or a uint8 RGB array. Raises `InputError`."""
+        """Score one meme. The image is a path, bytes, a PIL image or a uint8 RGB array. Raises `InputError`.
+
+        Without a caption, OCR reads it from the image.
+        """
         (trace,) = self._run([self.preprocessor.prepare(image, caption)])
         if trace.prediction.error is not None:
             raise InputError(trace.prediction.error)
@@ -118,6 +134,7 @@ class Scorer:
             views=len(scores),
             frame=views.frame_numbers[frame],
             window=window,
+            text=views.ocr_text,
         )
         return Prediction(verdict)
 

@@ -122,7 +122,7 @@ def require_cuda(index: int) -> None:
 
 
 def open_session(graph: Path, threads: int | None = None, provider: Any = "CPUExecutionProvider") -> Any:
-    onnxruntime.disable_telemetry_events()
+    onnxruntime.disable_telemetry_events()  # for an application that loaded it before hcedge
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 3
@@ -135,7 +135,7 @@ def open_session(graph: Path, threads: int | None = None, provider: Any = "CPUEx
     except Exception as error:  # ONNX Runtime's errors share no base class
         kind = BundleError if isinstance(provider, str) else DeviceError
         raise kind(f"{ENGINE} cannot load {graph}: {error}") from error
-    _OPEN_SESSIONS.add(session)
+    abandon_on_fork(session)
     return session
 
 
@@ -149,12 +149,16 @@ def _cuda_session(graph: Path, index: int) -> Any:
     return session
 
 
+def abandon_on_fork(owner: object) -> None:
+    """Never free this owner of sessions in a forked child: that would wait for ever on threads that were not copied."""
+    _SESSION_OWNERS.add(owner)
+
+
 def _abandon_sessions() -> None:
-    """In a forked child, freeing a session would wait for ever on threads that were not copied."""
-    for session in _OPEN_SESSIONS:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+    for owner in _SESSION_OWNERS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
-_OPEN_SESSIONS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_SESSION_OWNERS: "weakref.WeakSet[object]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_sessions)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,8 @@ def _open_scorer(
 @click.argument("memes", type=options.NEW)
 @click.option("--text", help="The caption. MEMES is then one image.")
 @click.option("-o", "--output", type=options.NEW, help="Write the results to this file.")
+@click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), help="By default, by the output's name.")
+@click.option("--resume", is_flag=True, help="Go on with an output file that a stopped run began.")
 @options.overwrite
 @options.device
 @options.columns
@@ -50,25 +52,44 @@ def _open_scorer(
 @options.long_captions
 @options.checkpoint
 def predict(
-    bundle: Path, memes: Path, text: str | None, output: Path | None, overwrite: bool, columns: Columns, **model: Any
+    bundle: Path,
+    memes: Path,
+    text: str | None,
+    output: Path | None,
+    form: str | None,
+    resume: bool,
+    overwrite: bool,
+    columns: Columns,
+    **model: Any,
 ) -> None:
-    """Score one image, or every meme in a manifest or folder.
+    """Score one image, or every meme in a manifest or folder. OCR reads a caption that is missing.
 
     Prints a table on a terminal, and otherwise JSON Lines in input order. BUNDLE may also be a model folder or an
     upstream checkpoint, which then runs in PyTorch.
     """
     from hcedge import images, results
+    from hcedge.bundle import is_model
     from hcedge.manifests import Manifest, Meme
     from hcedge.progress import log
+    from hcedge.results_file import ResultsFile
 
-    single = text is not None or images.is_image(memes)
-    listed = [Meme(str(memes), memes, text)] if single else Manifest(memes, columns)
+    if resume and (overwrite or not output):
+        raise click.UsageError("--resume needs -o FILE, and no --overwrite.")
+    if text is not None and (memes.is_dir() or memes.suffix in (".jsonl", ".json", ".csv", ".tsv")):
+        raise click.UsageError("--text is the caption of one image, and MEMES is a manifest or folder.")
+    listed = [Meme(str(memes), memes, text)] if text is not None or images.is_image(memes) else Manifest(memes, columns)
     total = len(listed)
-    with (
-        results.results_file(output, overwrite=overwrite) if output else nullcontext(sys.stdout) as file,
-        _open_scorer(bundle, **model) as scorer,
-    ):
-        failed = results.write_rows(results.predict_rows(scorer, listed, total), file)
+    with _open_scorer(bundle, **model) as scorer:
+        csv = form == "csv" or (not form and output and output.suffix.lower() == ".csv")
+        layout = results.Csv(scorer.outputs) if csv else results.JsonLines()
+        rows_of = partial(results.predict_rows, scorer, with_captions=is_model(bundle))
+        if output:
+            file = ResultsFile(output, layout, overwrite, resume)
+            remaining = file.remaining(listed, scorer.identity)
+            file.write(rows_of(remaining, total - file.done))
+            failed = file.failed
+        else:
+            failed = results.write_rows(rows_of(listed, total), sys.stdout, layout if form else None)
     if failed:
         log.warning("%d of %d memes failed. Their rows say why", failed, total)
         sys.exit(1)

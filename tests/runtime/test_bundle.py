@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -55,3 +56,24 @@ def test_other_folders_are_told_apart(tiny, tmp_path):
         Classifier(tiny / "model")
     with pytest.raises(BundleError, match="not a bundle folder"):
         Classifier(tmp_path)
+
+
+@pytest.mark.parametrize("location", [b"../head.onnx.d", b"/tmp/elsewhere", b"other.onnx.dat"])
+def test_a_graph_can_read_only_its_own_weights(bundle_copy, location):
+    graph = (bundle_copy / "head.onnx").read_bytes().replace(b"head.onnx.data", location, 1)
+    (bundle_copy / "head.onnx").write_bytes(graph)
+
+    def resign(index):
+        for variant in index["variants"]:
+            variant["head"]["onnx"]["sha256"] = hashlib.sha256(graph).hexdigest()
+
+    edit_index(bundle_copy, resign)
+    with pytest.raises(BundleError, match="not its weights file"):
+        Classifier(bundle_copy, "cpu")
+
+
+def test_a_link_out_of_the_bundle_is_refused(bundle_copy, tmp_path):
+    (bundle_copy / "head.onnx.data").rename(tmp_path / "outside")
+    (bundle_copy / "head.onnx.data").symlink_to(tmp_path / "outside")
+    with pytest.raises(BundleError, match="link out of the bundle"):
+        Classifier(bundle_copy, "cpu")

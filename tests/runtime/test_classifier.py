@@ -123,3 +123,30 @@ def test_the_runtime_loads_nothing_of_the_export_stack(bundle, memes):
         "print([name for name in ('torch', 'onnx', 'open_clip', 'hcedge_export') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+FORKING = """
+import os, sys, gc
+from hcedge import Classifier
+used, unused = (Classifier(sys.argv[1], "cpu", threads=4) for _ in range(2))
+before = used.predict(sys.argv[2], "tea").score
+if os.fork() == 0:
+    print(used.predict(sys.argv[2], "tea").score == before, flush=True)
+    used.close(); gc.collect()
+    sys.exit(0)
+print(os.wait()[1], used.predict(sys.argv[2], "tea").score == before)
+"""
+
+
+def test_a_forked_worker_works_and_exits(bundle, memes):
+    command = [sys.executable, "-c", FORKING, bundle, memes[0].image]
+    assert subprocess.check_output(command, text=True, timeout=60).split() == ["True", "0", "True"]
+
+
+def test_every_ordinary_file_scores(fp32, data):
+    files = sorted(path for path in (data / "formats").rglob("*") if path.is_file())
+    results = dict(zip(files, fp32.predict_many((path, "tea") for path in files), strict=True))
+    assert len(files) >= 40
+    assert {path.name: result.error for path, result in results.items() if result.error} == {}
+    upright = [fp32.preprocessor.frames(path)[1].astype(int) for path in files if path.parent.name == "exif"]
+    assert all(np.abs(pixels - upright[0]).mean() < 2 for pixels in upright)

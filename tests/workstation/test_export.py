@@ -36,6 +36,7 @@ def test_parity_repeats_the_figures_in_the_bundle(bundle, manifest, tiny):
 def test_a_model_runs_as_the_reference(cli, tiny, manifest, reference_scores):
     result = cli("predict", tiny / "model", manifest.path)
     assert [json.loads(line)["score"] for line in result.stdout.splitlines()] == pytest.approx(reference_scores)
+    assert [json.loads(line)["text"] for line in result.stdout.splitlines()] == [meme.caption for meme in manifest]
     assert json.loads(cli("eval", tiny / "model", manifest.path, "--json").stdout)["variant"] == "pytorch-reference"
 
 

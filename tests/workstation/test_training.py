@@ -8,7 +8,7 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from hcedge import ManifestError, evaluate
+from hcedge import ManifestError, evaluate, ocr
 from hcedge.backends.ort import CpuBackend
 from hcedge.scoring import Features
 from hcedge_export import ModelError, load_model, train
@@ -108,3 +108,13 @@ def test_hopeless_training_stops_early(tiny, memes, write_manifest, tmp_path):
     with pytest.raises(ModelError, match="lower --dim"):
         train(write_manifest(memes), tmp_path / "model", backbone=str(tiny / "clip"), fusion="cross", dim=8192)
     assert not (tmp_path / "model").exists()
+
+
+def test_training_reads_a_missing_caption_once(model, memes, tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(ocr, "read_caption", lambda frames, threads: read.append(1) or "tea")
+    rows = [replace(memes[0], caption=None), replace(memes[0], caption="tea")]
+    for _ in range(2):
+        with open_cache(tmp_path) as cache:
+            from_ocr, given = extract_features(rows, model.backbone, model.preprocessor(), cache)
+    assert (len(read), from_ocr.features.text.tolist()) == (1, given.features.text.tolist())

@@ -104,11 +104,12 @@ def load_backbone(name: str, pretrained: str | None = None) -> Backbone:
         pretrained: One of open_clip's tags, or a weights file. By default, OpenAI's weights.
     """
     folder = Path(name.removeprefix("local-dir:"))
-    if (folder / "open_clip_config.json").is_file():
+    if name not in open_clip.list_models() and (folder / "open_clip_config.json").is_file():
         return _load_folder(folder, pretrained)
     name = name.replace("/", "-")
     architecture = named_architecture(name)
-    tag = None if pretrained and Path(pretrained).is_file() else pretrained or "openai"
+    is_file = pretrained and not open_clip.get_pretrained_cfg(name, pretrained) and Path(pretrained).is_file()
+    tag = None if is_file else (pretrained or "openai").lower().replace("-", "_")
     if tag:
         if not (published := open_clip.get_pretrained_cfg(name, tag)):
             tags = ", ".join(open_clip.list_pretrained_tags_by_model(name)) or "none"
@@ -116,6 +117,10 @@ def load_backbone(name: str, pretrained: str | None = None) -> Backbone:
         if published.get("quick_gelu"):
             architecture = msgspec.structs.replace(architecture, quick_gelu=True)
     return _create(name, tag or pretrained, BackboneSpec(name, tag, architecture))
+
+
+def is_published(spec: BackboneSpec) -> bool:
+    return (spec.name, spec.tag) in open_clip.list_pretrained()
 
 
 def named_architecture(name: str) -> Architecture:

@@ -10,7 +10,7 @@ from hcedge.documents import read_document, write_document
 from hcedge.prediction import Output
 from hcedge.preprocessing import Preprocessing
 from hcedge_export.errors import ModelError
-from hcedge_export.model.backbone import BackboneSpec, assemble_backbone, load_backbone
+from hcedge_export.model.backbone import BackboneSpec, assemble_backbone, is_published, load_backbone
 from hcedge_export.model.head import Head, HeadShape
 from hcedge_export.model.reference import Model
 
@@ -59,6 +59,8 @@ def read_model(folder: Path) -> Model:
         raise ModelError(f"{folder / _HEAD} does not fit {INDEX}: {error}") from error
     if index.backbone.tag is None:
         backbone = assemble_backbone(index.backbone, _read_weights(folder / _TOWERS))
+    elif not is_published(index.backbone):
+        raise ModelError(f"{folder / INDEX} names {index.backbone}, which this open_clip does not publish")
     else:
         backbone = load_backbone(index.backbone.name, index.backbone.tag)
     model = Model(backbone, head, index.preprocessing, index.outputs, index.notes, frozenset(index.trained_on))

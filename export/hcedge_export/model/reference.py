@@ -62,7 +62,7 @@ class Model:
             torch.set_num_threads(threads)
         backend = TorchBackend(TorchTowers(self.backbone, best_device(device)), self.head)
         log.info("Running pytorch-reference on %s", backend.hardware)
-        return Scorer("pytorch-reference", self.preprocessor(limits), backend, self.outputs)
+        return Scorer("pytorch-reference", self.preprocessor(limits), backend, self.outputs, self.fingerprint)
 
 
 def default_preprocessing(backbone: Backbone, long_captions: LongCaptions = "windows") -> Preprocessing:

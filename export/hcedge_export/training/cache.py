@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -14,11 +14,22 @@ from hcedge.machine import cache_folder
 
 
 class FeatureCache:
-    """Arrays by key. Each `put` is a transaction, so an interrupted run resumes, and runs can share the file."""
+    """Features and OCR captions by key. Each write is a transaction, so runs can resume and can share the file."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         database.execute("CREATE TABLE IF NOT EXISTS features (key TEXT PRIMARY KEY, width INTEGER, data BLOB)")
+        database.execute("CREATE TABLE IF NOT EXISTS captions (key TEXT PRIMARY KEY, caption TEXT)")
+
+    def caption(self, key: str, read: Callable[[], str]) -> str:
+        """The cached caption, which `read` gives the first time."""
+        row = self._database.execute("SELECT caption FROM captions WHERE key = ?", (key,)).fetchone()
+        if row is not None:
+            return str(row[0])
+        caption = read()
+        with self._database:
+            self._database.execute("INSERT OR REPLACE INTO captions VALUES (?, ?)", (key, caption))
+        return caption
 
     def get(self, key: str) -> Floats | None:
         row = self._database.execute("SELECT width, data FROM features WHERE key = ?", (key,)).fetchone()

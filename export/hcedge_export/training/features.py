@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 import PIL
 
-from hcedge import images
+from hcedge import images, ocr
 from hcedge.arrays import Floats, Pixels, Tokens
 from hcedge.backends.ort import CpuBackend
 from hcedge.errors import InputError
@@ -82,12 +82,15 @@ class _Extractor:
     def _key(self, meme: Meme) -> _Keyed | Failure:
         """Keys cover the content, the weights and all of preprocessing. For a caption, its tokens do."""
         limits = self.preprocessor.limits
+        decoding = (images.DECODING_VERSION, PIL.__version__, limits.frames)
         try:
-            content = images.content_hash(meme.image, limits)
-            windows = self.preprocessor.windows(meme.caption)
+            content, caption = images.content_hash(meme.image, limits), meme.caption
+            if caption is None:
+                key = repr((content, decoding, ocr.reader_version()))
+                caption = self.cache.caption(key, lambda: self.preprocessor.read_caption(meme.image))
+            windows = self.preprocessor.windows(caption)
         except InputError as error:
             return Failure(meme.id, str(error))
-        decoding = (images.DECODING_VERSION, PIL.__version__, limits.frames)
         image_key, text_key = (
             hashlib.sha256(repr((self.backbone.fingerprint, part)).encode()).hexdigest()
             for part in ((content, decoding), windows)
