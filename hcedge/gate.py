@@ -1,6 +1,6 @@
 """The parity gate: whether a variant's scores are close enough to the reference's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -8,7 +8,8 @@ import numpy as np
 
 from hcedge.arrays import Flags, Floats, Integers
 from hcedge.intervals import Interval, bootstrap, quantile_interval, wilson
-from hcedge.metrics import Confusion, auroc
+from hcedge.metrics import auroc, macro, summary
+from hcedge.prediction import Output, main_outputs
 
 MIN_INT8_ROWS = 100
 
@@ -69,16 +70,19 @@ class Parity(msgspec.Struct, frozen=True):
 def judge(
     reference: Floats,
     variant: Floats,
-    thresholds: Floats,
+    outputs: Sequence[Output],
     truth: Flags | None,
     *,
     precision: str,
     tolerances: Tolerances,
     hardware: str,
 ) -> Parity:
-    """Compare scores [rows, outputs]. Differences are those of the worst output."""
-    measures = dict(_differences(reference, variant)) | dict(_decisions(reference >= thresholds, variant >= thresholds))
-    if truth is not None and (drop := _auroc_drop(reference.max(axis=1), variant.max(axis=1), truth)):
+    """Compare scores [rows, outputs]. Differences are the worst output's, and the rest covers the main outputs."""
+    measures = dict(_differences(reference, variant))
+    thresholds = np.array([output.threshold for output in main_outputs(outputs)])
+    reference, variant = reference[:, : len(thresholds)], variant[:, : len(thresholds)]
+    measures.update(_decisions(reference >= thresholds, variant >= thresholds))
+    if truth is not None and (drop := _auroc_drop(reference, variant, truth)):
         measures["auroc_drop"] = drop
     misses = tuple(name for name, measure in measures.items() if _missed(name, measure, getattr(tolerances, name)))
     too_few = precision == "int8" and len(reference) < MIN_INT8_ROWS
@@ -119,12 +123,12 @@ def _decisions(reference: Flags, variant: Flags) -> Iterator[tuple[str, Measure]
 
 
 def _auroc_drop(reference: Floats, variant: Floats, truth: Flags) -> Measure | None:
-    def drop(rows: Integers) -> float | None:
-        before, after = auroc(truth[rows], reference[rows]), auroc(truth[rows], variant[rows])
-        return None if before is None or after is None else before - after
+    def drop(rows: Integers) -> dict[str, float | None]:
+        before, after = (macro(auroc, truth[rows], scores[rows]) for scores in (reference, variant))
+        return {"drop": None if before is None or after is None else before - after}
 
-    value = drop(np.arange(len(truth)))
-    return None if value is None else Measure(value, bootstrap(drop, len(truth)))
+    value = drop(np.arange(len(truth)))["drop"]
+    return None if value is None else Measure(value, bootstrap(drop, len(truth))["drop"])
 
 
 def _missed(name: str, measure: Measure, limit: float | None) -> bool:
@@ -135,8 +139,6 @@ def _missed(name: str, measure: Measure, limit: float | None) -> bool:
 
 
 def _side(scores: Floats, thresholds: Floats, truth: Flags | None) -> Side:
-    flagged = np.asarray((scores >= thresholds).any(axis=1))
-    if truth is None:
-        return Side(float(flagged.mean()))
-    confusion = Confusion.count(truth, flagged)
-    return Side(float(flagged.mean()), confusion.accuracy, confusion.weighted_f1, auroc(truth, scores.max(axis=1)))
+    found = {} if truth is None else summary(truth, scores, thresholds)
+    flag_rate = float(np.any(scores >= thresholds, axis=1).mean())
+    return Side(flag_rate, found.get("accuracy"), found.get("weighted_f1"), found.get("auroc"))

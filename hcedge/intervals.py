@@ -1,7 +1,8 @@
 """95% intervals."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -36,9 +37,12 @@ def quantile_interval(fractions: Floats, quantile: float) -> Interval:
     return float(ranked[low]), float(ranked[high + 1])
 
 
-def bootstrap(statistic: Callable[[Integers], float | None], rows: int) -> Interval:
-    """A seeded percentile interval. `statistic` takes row indices, and gives None where it is undefined."""
+def bootstrap(statistics: Callable[[Integers], Mapping[str, float | None]], rows: int) -> dict[str, Interval]:
+    """Seeded percentile intervals. `statistics` takes row indices, and gives None for what they leave undefined."""
     random = np.random.default_rng(0)
-    values = (statistic(random.integers(rows, size=rows)) for _ in range(_RESAMPLES))
-    low, high = np.quantile([value for value in values if value is not None], [0.025, 0.975])
-    return float(low), float(high)
+    samples = defaultdict(list)
+    for _ in range(_RESAMPLES):
+        for name, value in statistics(random.integers(rows, size=rows)).items():
+            if value is not None:
+                samples[name].append(value)
+    return {name: (float(np.quantile(v, 0.025)), float(np.quantile(v, 0.975))) for name, v in samples.items()}

@@ -1,9 +1,11 @@
-"""Classification metrics, as fractions. They follow scikit-learn's definitions."""
+"""Classification metrics, as fractions. They follow scikit-learn's definitions, with 0 for 0 / 0."""
+
+from collections.abc import Callable, Sequence
 
 import msgspec
 import numpy as np
 
-from hcedge.arrays import Flags, Floats
+from hcedge.arrays import Flags, Floats, Integers
 
 
 class Confusion(msgspec.Struct, frozen=True):
@@ -17,19 +19,55 @@ class Confusion(msgspec.Struct, frozen=True):
         return cls(*np.bincount(2 * truth.ravel() + flagged.ravel(), minlength=4).tolist())
 
     @property
-    def rows(self) -> int:
-        return self.true_negatives + self.false_positives + self.false_negatives + self.true_positives
+    def support(self) -> int:
+        return self.true_positives + self.false_negatives
 
     @property
-    def accuracy(self) -> float:
-        return (self.true_negatives + self.true_positives) / self.rows
+    def precision(self) -> float:
+        return self.true_positives / max(self.true_positives + self.false_positives, 1)
 
     @property
-    def weighted_f1(self) -> float:
-        """Each class's F1, weighted by its share of the true labels."""
-        wrong = self.false_positives + self.false_negatives
-        classes = ((self.true_positives, self.false_negatives), (self.true_negatives, self.false_positives))
-        return sum((hit + missed) * 2 * hit / (2 * hit + wrong) for hit, missed in classes if hit) / self.rows
+    def recall(self) -> float:
+        return self.true_positives / max(self.support, 1)
+
+    @property
+    def f1(self) -> float:
+        return 2 * self.true_positives / max(self.support + self.true_positives + self.false_positives, 1)
+
+    def mirrored(self) -> "Confusion":
+        """The counts with the negative class taken as the positive one."""
+        return Confusion(self.true_positives, self.false_negatives, self.false_positives, self.true_negatives)
+
+
+def classes(truth: Flags, flagged: Flags) -> list[Confusion]:
+    """From [memes, outputs]: the counts of each label, or with one output those of its two classes."""
+    counts = [Confusion.count(*columns) for columns in zip(truth.T, flagged.T, strict=True)]
+    return counts if len(counts) > 1 else [counts[0].mirrored(), counts[0]]
+
+
+def summary(truth: Flags, scores: Floats, thresholds: Floats) -> dict[str, float | None]:
+    """The headline metrics of [memes, outputs]. None is a metric that these memes leave undefined.
+
+    For multi-label, accuracy asks for every label to be right, and AUROC and average precision are means over the
+    labels that have them.
+    """
+    flagged = scores >= thresholds
+    counts = classes(truth, flagged)
+    # Of two classes, scikit-learn averages only those that occur. Of labels, all.
+    averaged = counts if truth.shape[1] > 1 else [c for c in counts if c.support or c.false_positives]
+    return {
+        "accuracy": float(np.all(truth == flagged, axis=1).mean()),
+        "weighted_f1": sum(c.support * c.f1 for c in counts) / max(sum(c.support for c in counts), 1),
+        "macro_f1": sum(c.f1 for c in averaged) / len(averaged),
+        **({"micro_f1": Confusion.count(truth, flagged).f1} if truth.shape[1] > 1 else {}),
+        "auroc": macro(auroc, truth, scores),
+        "average_precision": macro(average_precision, truth, scores),
+    }
+
+
+def macro(metric: Callable[[Flags, Floats], float | None], truth: Flags, scores: Floats) -> float | None:
+    values: Sequence[float] = [value for value in map(metric, truth.T, scores.T) if value is not None]
+    return sum(values) / len(values) if values else None
 
 
 def auroc(truth: Flags, scores: Floats) -> float | None:
@@ -41,10 +79,16 @@ def auroc(truth: Flags, scores: Floats) -> float | None:
     return float(beaten.sum() / (2 * len(positives) * len(negatives)))
 
 
-def best_f1_threshold(truth: Flags, scores: Floats) -> float:
-    """The threshold with the highest F1 on the positive class, midway between two scores."""
-    levels = np.unique(scores)
-    flagged = len(scores) - np.searchsorted(np.sort(scores), levels)
-    hits = truth.sum() - np.searchsorted(np.sort(scores[truth]), levels)
-    best = int(np.argmax(2 * hits / (flagged + truth.sum())))
-    return float(levels[max(best - 1, 0) : best + 1].mean())
+def average_precision(truth: Flags, scores: Floats) -> float | None:
+    if not truth.any():
+        return None
+    _, hits, flagged = sweep(truth, scores)
+    return float(np.sum(np.diff(hits, prepend=0) * hits / flagged) / hits[-1])
+
+
+def sweep(truth: Flags, scores: Floats) -> tuple[Floats, Integers, Integers]:
+    """Each distinct score from the highest down, with the positives and all the memes that reach it."""
+    order = np.argsort(-scores)
+    ranked = scores[order]
+    last = np.append(np.flatnonzero(np.diff(ranked)), len(ranked) - 1)
+    return ranked[last], truth[order].cumsum()[last], last + 1

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -13,13 +13,14 @@ from hcedge.classifier import Classifier
 from hcedge.errors import ManifestError
 from hcedge.gate import Parity, Tolerances, judge
 from hcedge.manifests import Manifest, Meme, Memes, as_manifest
-from hcedge.manifests.records import read_records
+from hcedge.manifests.records import Record, read_records
+from hcedge.manifests.targets import main_truth
 from hcedge.prediction import Output
 from hcedge.progress import log
 from hcedge.runs import Failure, Run, run_memes
 from hcedge.scoring import Scorer
 
-_WORST_ROWS = 5
+_WORST_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,24 @@ class ParityReport:
     failures: list[Failure]
 
 
-def compare(classifier: Classifier, memes: Memes, reference: Scorer | str | os.PathLike[str]) -> ParityReport:
+@dataclass(frozen=True)
+class ParityStudy:
+    """A report with the scores [memes, outputs] behind it."""
+
+    report: ParityReport
+    reference: Floats
+    variant: Floats
+    thresholds: Floats
+    worst_memes: list[Meme]
+
+
+def compare(classifier: Classifier, memes: Memes, reference: Scorer | str | os.PathLike[str]) -> ParityStudy:
     """Run the gate, at the tolerances that the bundle records.
 
     `reference` is a scorer, or a file that `hcedge predict MODEL MEMES -o FILE` wrote. The file needs no torch.
     """
     manifest = as_manifest(memes)
-    rows, truth = list(manifest), truth_if_any(manifest)
+    rows, truth = list(manifest), truth_if_any(manifest, classifier.outputs)
     if isinstance(reference, Scorer):
         expected = run_memes(reference, rows, len(rows), keep_features=True)
     else:
@@ -54,12 +66,12 @@ def compare(classifier: Classifier, memes: Memes, reference: Scorer | str | os.P
 
 def hold_against(
     scorer: Scorer, memes: Sequence[Meme], truth: Flags | None, expected: Run, precision: str, tolerances: Tolerances
-) -> ParityReport:
+) -> ParityStudy:
     """Run `scorer` from file bytes to scores, and judge it. A row that it alone cannot score fails it.
 
     Missing captions are those that the reference used, so that both sides get the same input and no OCR is needed.
     """
-    memes = [m if m.caption is not None else replace(m, caption=expected.captions.get(i)) for i, m in enumerate(memes)]
+    memes = expected.with_captions(memes)
     actual = run_memes(scorer, memes, len(memes), keep_features=bool(expected.features))
     both = expected.scored & actual.scored
     if not both.any():
@@ -67,7 +79,7 @@ def hold_against(
     parity = judge(
         expected.scores[both],
         actual.scores[both],
-        np.array([output.threshold for output in scorer.outputs]),
+        scorer.outputs,
         None if truth is None else truth[both],
         precision=precision,
         tolerances=tolerances,
@@ -77,25 +89,28 @@ def hold_against(
     parity = msgspec.structs.replace(parity, feature_cosines=cosines)
     if (expected.scored & ~actual.scored).any():
         parity = msgspec.structs.replace(parity, status="failed")
-    difference = np.where(both, np.abs(expected.scores - actual.scores).max(axis=1), -1)
-    return ParityReport(
+    difference = np.where(both[:, None], np.abs(expected.scores - actual.scores), -1)
+    worst = np.argsort(-difference.max(axis=1))[: min(_WORST_ROWS, int(both.sum()))]
+    report = ParityReport(
         variant=scorer.variant,
         passed=parity.status == "passed",
         parity=parity,
         worst_rows=[
-            RowDifference(actual.ids[row], float(expected.scores[row].max()), float(actual.scores[row].max()))
-            for row in np.argsort(-difference)[: min(_WORST_ROWS, int(both.sum()))]
+            RowDifference(actual.ids[row], float(expected.scores[row, output]), float(actual.scores[row, output]))
+            for row, output in zip(worst, difference[worst].argmax(axis=1), strict=True)
         ],
         failures=[Failure(actual.ids[row], error) for row, error in sorted((expected.errors | actual.errors).items())],
     )
+    thresholds = np.array([output.threshold for output in scorer.outputs])
+    return ParityStudy(report, expected.scores[both], actual.scores[both], thresholds, [memes[row] for row in worst])
 
 
-def truth_if_any(manifest: Manifest) -> Flags | None:
+def truth_if_any(manifest: Manifest, outputs: Sequence[Output]) -> Flags | None:
     """The gate needs no labels, so unusable ones cost it only the figures that rest on them."""
     if not len(manifest) or all(meme.label is None for meme in manifest):
         return None
     try:
-        return manifest.truth()
+        return main_truth(manifest, outputs)
     except ManifestError as error:
         log.warning("Going on without labels. %s", error)
         return None
@@ -108,7 +123,7 @@ def _cosine(first: Floats, second: Floats) -> float:
 
 def _saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> Run:
     """Saved scores, matched to the memes by id. Rows that share an id are matched in order."""
-    saved: dict[str, list[tuple[int, dict[str, object]]]] = {}
+    saved: dict[str, list[tuple[int, Record]]] = {}
     for line, record in read_records(path, ("id",)):
         saved.setdefault(str(record.get("id")), []).append((line, record))
     run = Run("saved scores", [meme.id for meme in memes], np.full((len(memes), len(outputs)), np.nan), {})
@@ -122,8 +137,9 @@ def _saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> 
         if record.get("text") is not None:
             run.captions[row] = str(record["text"])
         try:
-            run.scores[row] = float(str(record["score"]))
-        except (KeyError, ValueError) as error:
+            named = record.get("scores") or {name.removeprefix("score."): value for name, value in record.items()}
+            run.scores[row] = [float(named[o.name]) for o in outputs] if len(outputs) > 1 else float(record["score"])
+        except (KeyError, TypeError, ValueError) as error:
             raise ManifestError(
                 f"{path}, line {line}: no score. Write this file with `hcedge predict MODEL`"
             ) from error

@@ -1,5 +1,6 @@
 """A model's outputs, and what it says about one meme."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -15,10 +16,22 @@ class Output(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     name: str
     threshold: Fraction = 0.5
+    auxiliary: bool = False
+    """A fine-grained detail, which has no say in the meme's `score` and `label`. Auxiliary outputs come last."""
+
+
+HATEFUL = Output("hateful")
+
+
+def main_outputs(outputs: Iterable[Output]) -> tuple[Output, ...]:
+    """One for a binary model, and several for a multi-label one."""
+    return tuple(output for output in outputs if not output.auxiliary)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    score: float
+    label: int
     scores: dict[str, float]
     labels: dict[str, int]
     views: int
@@ -39,13 +52,13 @@ class Prediction:
 
     @property
     def score(self) -> float:
-        """From 0 to 1, where 1 is hateful: the highest over the meme's views."""
-        return max(self.scores.values())
+        """From 0 to 1, where 1 is hateful: the highest over the meme's views, and over a model's labels."""
+        return self._verdict.score
 
     @property
     def label(self) -> int:
         """1 if the meme is flagged, else 0."""
-        return max(self.labels.values())
+        return self._verdict.label
 
     @property
     def scores(self) -> dict[str, float]:

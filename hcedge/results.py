@@ -60,6 +60,18 @@ class Csv:
         return {name: cell for name, cell in zip(self._columns, next(csv.reader([line])), strict=True) if cell}
 
 
+class Challenge(Csv):
+    """The Hateful Memes challenge's submission file. A meme that failed has blank cells."""
+
+    def __init__(self) -> None:
+        self._columns = ["id", "score", "label"]
+        self.header = "id,proba,label"
+
+    def parse(self, line: str) -> Row:
+        row = super().parse(line)
+        return row if "score" in row else row | {"error": "failed"}
+
+
 class TerminalTable:
     header = "score   label    id"
 

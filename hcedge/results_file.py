@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from hcedge.errors import HcedgeError
+from hcedge.files import check_free
 from hcedge.manifests import Meme
 from hcedge.results import Csv, JsonLines, Row
 
@@ -27,13 +28,11 @@ class ResultsFile:
     failed: int = 0
 
     def __post_init__(self) -> None:
-        if self.path.exists() and not self.path.is_file():
-            raise HcedgeError(f"{self.path} is not a regular file: name a file, or leave out -o")
         self._marker = self.path.with_name(f"{self.path.name}.unfinished")
         partial = self.path.with_name(f"{self.path.name}.partial")
-        if self.path.exists() and not (self.overwrite or self.resume):
-            ways = "--resume to go on with it, or --overwrite" if self._marker.exists() else "--overwrite"
-            raise HcedgeError(f"{self.path} exists: choose another name, or pass {ways}")
+        if self._marker.exists() and not (self.overwrite or self.resume):
+            raise HcedgeError(f"{self.path} is unfinished: pass --resume to go on with it, or --overwrite")
+        check_free(self.path, overwrite=self.overwrite or self.resume)
         replacing = partial.exists() and self._marker.exists() if self.resume else self.path.exists()
         self._growing = partial if replacing else self.path
         self._kept_bytes = 0

@@ -1,7 +1,7 @@
 """One scorer's results on a list of memes, held as arrays for metrics and the gate."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import tee
 
 import numpy as np
@@ -38,6 +38,10 @@ class Run:
     @property
     def failures(self) -> list[Failure]:
         return [Failure(self.ids[row], error) for row, error in self.errors.items()]
+
+    def with_captions(self, memes: Iterable[Meme]) -> list[Meme]:
+        """The memes with their missing captions as this run read them, so that another gets the same input."""
+        return [m if m.caption is not None else replace(m, caption=self.captions.get(i)) for i, m in enumerate(memes)]
 
 
 def trace_memes(scorer: Scorer, memes: Iterable[Meme], total: int) -> Iterator[tuple[Meme, Trace]]:

@@ -11,11 +11,13 @@ from hcedge.arrays import Floats
 from hcedge.backends import Backend
 from hcedge.errors import InputError
 from hcedge.images import ImageSource
-from hcedge.prediction import Output, Prediction, Verdict
+from hcedge.prediction import Output, Prediction, Verdict, main_outputs
 from hcedge.preprocessing import Preprocessor, Views
 
 Pair = tuple[ImageSource, str | None]
 _Scorer = TypeVar("_Scorer", bound="Scorer")
+
+_VIEWS_PER_RUN = 64  # the full cross head takes 4 MB for each
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,14 @@ class Scorer:
         if not np.isfinite(scores).all():
             return Prediction("the model gave no finite score")
         highest = dict(zip(self.outputs, scores.max(axis=0).tolist(), strict=True))
-        frame, window = divmod(int(scores.max(axis=1).argmax()), len(views.windows))
+        labels = {output.name: int(score >= output.threshold) for output, score in highest.items()}
+        main = main_outputs(self.outputs)
+        frame, window = divmod(int(scores[:, : len(main)].max(axis=1).argmax()), len(views.windows))
         verdict = Verdict(
+            score=max(highest[output] for output in main),
+            label=max(labels[output.name] for output in main),
             scores={output.name: score for output, score in highest.items()},
-            labels={output.name: int(score >= output.threshold) for output, score in highest.items()},
+            labels=labels,
             views=len(scores),
             frame=views.frame_numbers[frame],
             window=window,
@@ -151,7 +157,8 @@ def score_views(backend: Backend, memes: Sequence[Features]) -> list[Floats]:
     if not memes:
         return []
     image, text, counts = pair_views(memes)
-    return _split(backend.score(image, text), counts)
+    runs = (slice(start, start + _VIEWS_PER_RUN) for start in range(0, len(image), _VIEWS_PER_RUN))
+    return _split(np.concatenate([backend.score(image[rows], text[rows]) for rows in runs]), counts)
 
 
 def _split(rows: Floats, counts: Sequence[int]) -> list[Floats]:

@@ -1,14 +1,25 @@
 """Reports as rows of text, and rows as a terminal or Markdown table. The first row is the header."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hcedge.bundle import Variant
-from hcedge.evaluation import Evaluation
+from hcedge.evaluation import Comparison, Evaluation
+from hcedge.evaluation.figures import Figures
 from hcedge.gate import Parity, describe_limit
+from hcedge.parity import ParityReport
 from hcedge.progress import printable
 
 Table = Sequence[Sequence[str]]
+Section = str | Table
 
+_METRICS = {
+    "accuracy": "accuracy",
+    "weighted_f1": "weighted F1",
+    "macro_f1": "macro F1",
+    "micro_f1": "micro F1",
+    "auroc": "AUROC",
+    "average_precision": "average precision",
+}
 _MEASURES = {
     "max_difference": "largest score difference",
     "mean_difference": "mean score difference",
@@ -69,17 +80,85 @@ def side_rows(parity: Parity, variant: str) -> Table:
     ]
 
 
-def metric_rows(evaluation: Evaluation) -> Table:
-    return [("", "accuracy", "weighted F1", "AUROC")] + [
-        (name, *map(percent, (figures.accuracy, figures.weighted_f1, figures.auroc)))
-        for name, figures in ((evaluation.variant, evaluation), ("always the majority", evaluation.majority_baseline))
+def parity_sections(report: ParityReport) -> list[Section]:
+    parity = report.parity
+    cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
+    return [
+        f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
+        f"Run on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
+        measure_rows(parity),
+        side_rows(parity, report.variant),
     ]
 
 
-def confusion_rows(evaluation: Evaluation) -> Table:
+def metric_rows(evaluation: Evaluation) -> Table:
+    def row(name: str) -> tuple[str, ...]:
+        interval = "{:.1%} to {:.1%}".format(*evaluation.intervals[name]) if name in evaluation.intervals else ""
+        return _METRICS[name], percent(getattr(evaluation, name)), interval, percent(evaluation.majority_baseline[name])
+
+    return [("", evaluation.variant, "95% interval", "always the majority"), *map(row, evaluation.majority_baseline)]
+
+
+def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Section]:
     counts = evaluation.confusion
+    failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
+    sections: list[Section] = [
+        f"{evaluation.variant} at threshold {evaluation.threshold:.4g} on {evaluation.rows} {what}{failed}",
+        metric_rows(evaluation),
+        [("class", "memes", "precision", "recall", "F1")]
+        + [(c.name, str(c.support), *map(percent, (c.precision, c.recall, c.f1))) for c in evaluation.classes],
+        [
+            ("" if evaluation.micro_f1 is None else "over all labels", "passed", "flagged"),
+            ("labelled 0", str(counts.true_negatives), str(counts.false_positives)),
+            ("labelled 1", str(counts.false_negatives), str(counts.true_positives)),
+        ],
+    ]
+    breakdowns = [("manifest", evaluation.manifests), *evaluation.slices.items()]
+    sections += [_breakdown_rows(title, parts) for title, parts in breakdowns if parts]
+    if evaluation.confounders:
+        rows = [
+            (name.replace("_", " "), str(found.pairs), percent(found.both_right), percent(found.accuracy))
+            for name, found in evaluation.confounders.items()
+        ]
+        sections.append([("confounders, with opposite labels", "pairs", "both right", "accuracy"), *rows])
+    if evaluation.duplicates:
+        extra = sum(len(ids) - 1 for ids in evaluation.duplicates)
+        first = ", ".join(map(printable, evaluation.duplicates[0][:3]))
+        sections.append(f"Rows that repeat another's image and caption, and count again: {extra}. The first: {first}")
+    return sections + (_comparison_sections(evaluation.against) if evaluation.against else [])
+
+
+def _breakdown_rows(title: str, parts: Mapping[str, Figures]) -> Table:
+    def cell(figures: Figures, name: str) -> str:
+        interval = " ({:.0%} to {:.0%})".format(*figures.intervals[name]) if name in figures.intervals else ""
+        return percent(getattr(figures, name)) + interval
+
+    names = ("accuracy", "weighted_f1" if next(iter(parts.values())).micro_f1 is None else "micro_f1", "auroc")
+    return [(title, "memes", *(_METRICS[name] for name in names), "recall", "false-positive rate")] + [
+        (
+            part,
+            str(figures.rows),
+            *(cell(figures, name) for name in names),
+            percent(figures.confusion.recall if figures.confusion.support else None),
+            percent(1 - benign.recall if (benign := figures.confusion.mirrored()).support else None),
+        )
+        for part, figures in parts.items()
+    ]
+
+
+def _comparison_sections(comparison: Comparison) -> list[Section]:
+    rows = [
+        (
+            _METRICS[name],
+            percent(change.new),
+            percent(change.old),
+            f"{100 * change.difference:+.1f}",
+            "{:+.1f} to {:+.1f}".format(*(100 * bound for bound in change.interval)),
+        )
+        for name, change in comparison.metrics.items()
+    ]
     return [
-        ("", "passed", "flagged"),
-        ("not hateful", str(counts.true_negatives), str(counts.false_positives)),
-        ("hateful", str(counts.false_negatives), str(counts.true_positives)),
+        f"Against the older model ({comparison.variant}): {comparison.changed_decisions} of {comparison.rows} "
+        "decisions change",
+        [("", "new", "old", "points", "paired 95% interval"), *rows],
     ]

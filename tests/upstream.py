@@ -12,7 +12,9 @@ TINY = {"hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2, "n
 
 
 class Upstream(nn.Module):
-    def __init__(self, fusion="align", *, dim=12, maps=1, layers=1, pretrained_map=False, vision=None, text=None):
+    def __init__(
+        self, fusion="align", *, dim=12, maps=1, layers=1, pretrained_map=False, outputs=1, vision=None, text=None
+    ):
         super().__init__()
         torch.manual_seed(0)
         self.fusion = fusion
@@ -28,10 +30,19 @@ class Upstream(nn.Module):
             return nn.Sequential(nn.Linear(width, dim), nn.Dropout(), *deeper)
 
         self.image_map, self.text_map = projection(vision.hidden_size), projection(text.hidden_size)
-        widths = [{"align": dim, "concat": 2 * dim}.get(fusion, dim**2)] + [dim] * layers
+        widths = [{"align": dim, "concat": 2 * dim, "cmaf": 2 * dim, "align_concat": 3 * dim}.get(fusion, dim**2)] + [
+            dim
+        ] * layers
         hidden = [part for width in widths[:-1] for part in (nn.Linear(width, dim), nn.ReLU(), nn.Dropout())]
         self.pre_output = nn.Sequential(nn.Dropout(), *hidden)
-        self.output = nn.Linear(widths[-1], 1)
+        self.output = nn.Linear(widths[-1], 22 if outputs == 22 else 1)
+        self.fine_grained = [f"output_pc{i}" for i in range(1, 7)] + [f"output_attack{i}" for i in range(1, 9)]
+        for name in self.fine_grained if outputs == 15 else ():
+            setattr(self, name, nn.Linear(widths[-1], 1))
+        if fusion == "cmaf":
+            self.gen_query, self.gen_key = nn.Linear(dim, dim // 4), nn.Linear(dim, dim // 4)
+            for layer in (self.gen_query, self.gen_key):
+                nn.init.normal_(layer.weight)
         for layer in (*self.pre_output[1::3], self.output):
             nn.init.normal_(layer.weight)  # large enough for the scores to spread
         self.eval()
@@ -43,7 +54,7 @@ class Upstream(nn.Module):
         return path
 
     @torch.no_grad()
-    def scores(self, memes):
+    def scores(self, memes, output="output", column=0):
         size = self.image_encoder.config.image_size
         pictures = [Image.open(meme.image).convert("RGB").resize((size, size)) for meme in memes]
         processor = CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size)
@@ -53,5 +64,14 @@ class Upstream(nn.Module):
         image, text = image / image.norm(dim=1, keepdim=True), text / text.norm(dim=1, keepdim=True)
         matrix = image[:, :, None] * text[:, None, :]
         diagonal = matrix.diagonal(dim1=1, dim2=2)
-        fused = {"align": diagonal, "cross": matrix, "cross_nd": matrix - diagonal.diag_embed()}[self.fusion]
-        return self.output(self.pre_output(fused.flatten(1))).sigmoid()[:, 0].tolist()
+        if self.fusion == "cmaf":
+            queries, keys = ([layer(x).relu() for x in (image, text)] for layer in (self.gen_query, self.gen_key))
+            exponents = [torch.einsum("bd,bd->b", queries[i], keys[1 - i]).exp()[:, None] for i in (0, 1)]
+            image, text = image * exponents[0] / sum(exponents), text * exponents[1] / sum(exponents)
+        fused = {
+            "align": diagonal,
+            "cross": matrix,
+            "cross_nd": matrix * (1 - torch.eye(matrix.shape[1])),
+            "align_concat": torch.hstack([diagonal, image, text]),
+        }.get(self.fusion, torch.hstack([image, text]))
+        return getattr(self, output)(self.pre_output(fused.flatten(1))).sigmoid()[:, column].tolist()

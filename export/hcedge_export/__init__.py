@@ -3,8 +3,10 @@
 from hcedge.errors import needs_extra
 
 with needs_extra("export,cpu", "training, exporting or running a PyTorch model"):
+    from hcedge_export.checking import check_parity
     from hcedge_export.errors import ExportError, GateError, ModelError
-    from hcedge_export.exporting import check_parity, export
+    from hcedge_export.explaining import explain
+    from hcedge_export.exporting import export
     from hcedge_export.model.loading import load_model
     from hcedge_export.model.upstream import Assumptions
     from hcedge_export.training.train import train
@@ -15,6 +17,7 @@ __all__ = [
     "GateError",
     "ModelError",
     "check_parity",
+    "explain",
     "export",
     "load_model",
     "train",

@@ -18,7 +18,8 @@ def model_card(bundle: Bundle) -> str:
         f"Hate-CLIPper (Kumar and Nandakumar, 2022) with {bundle.model.fusion} fusion on {bundle.model.backbone}.",
         *bundle.model.notes,
         f"Images are squashed to {size} x {size}. Captions past {context} tokens are {long_captions}.",
-        *(f"`{output.name}` is flagged at a score of {output.threshold:g} or more." for output in bundle.outputs),
+        f"Outputs: {', '.join(f'`{output.name}`' for output in bundle.outputs)}.",
+        f"A meme is flagged at a score of {bundle.outputs[0].threshold:g} or more.",
         f"Exported by hcedge {bundle.hcedge_version}. Model fingerprint: `{bundle.model.fingerprint[:16]}`.",
     ]
     details = [f"`{variant.name}` was checked on {variant.parity.hardware}." for variant in bundle.variants]

@@ -12,23 +12,20 @@ import numpy as np
 import hcedge
 from hcedge import bundle
 from hcedge.bundle import Bundle, File, Origin
-from hcedge.classifier import Classifier
 from hcedge.documents import write_document
 from hcedge.errors import ManifestError
 from hcedge.gate import MIN_INT8_ROWS, TOLERANCES, Tolerances, describe_misses
 from hcedge.limits import Limits
 from hcedge.manifests import Memes, as_manifest
-from hcedge.metrics import best_f1_threshold
-from hcedge.parity import ParityReport, compare
+from hcedge.prediction import main_outputs
 from hcedge.preprocessing import LongCaptions
 from hcedge.progress import log
 from hcedge.runs import Failure, Run, run_memes
+from hcedge.thresholds import OperatingPoint
 from hcedge_export.card import model_card
 from hcedge_export.drawing import reference_probes
 from hcedge_export.errors import ExportError, GateError
-from hcedge_export.graphs.builder import save_graph
-from hcedge_export.graphs.head import head_graph
-from hcedge_export.graphs.rules import check_rules
+from hcedge_export.graphs.builder import weights_path
 from hcedge_export.model.loading import ModelSource, load_model
 from hcedge_export.model.reference import Model, best_device
 from hcedge_export.model.tokenizer import clip_tokenizer
@@ -38,7 +35,7 @@ from hcedge_export.recipes import Recipe, choose_recipes
 from hcedge_export.selection import MIN_CALIBRATION_ROWS, Selection, load_sample, select_memes
 from hcedge_export.staging import staged_folder
 from hcedge_export.tower import describe_towers
-from hcedge_export.variants import Gate, Outcome
+from hcedge_export.variants import SHARED_HEAD, Gate, Outcome
 
 _NEXT_TO_NONE = 0.02
 
@@ -59,7 +56,7 @@ def export(
     *,
     data: Memes | None = None,
     check: Memes | None = None,
-    threshold: float | None = None,
+    threshold: float | str | None = None,
     targets: Collection[str] = (),
     precisions: Collection[str] = (),
     tolerances: Mapping[str, Tolerances] | None = None,
@@ -75,30 +72,33 @@ def export(
         output: The bundle folder to write.
         data: Memes for calibrating INT8. They need no labels.
         check: Memes for the gate. By default, rows of `data` that are kept apart.
-        threshold: The score from which a meme is flagged. By default, the model's own.
+        threshold: A number, or "f1", "precision=X" or "fpr=X" to choose it on the gate's memes, which then need
+            labels. By default, the model's own.
         targets: Only these targets.
         precisions: Only these precisions.
         tolerances: By precision, limits that replace the gate's own.
         assumptions: What an upstream checkpoint's shapes cannot settle.
     """
     recipes = choose_recipes(targets, precisions, has_data=data is not None)
+    point = None if threshold is None else OperatingPoint.parse(threshold)
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
     with (
         staged_folder(Path(output), marker=bundle.INDEX, overwrite=overwrite) as stage,
         tempfile.TemporaryDirectory(prefix="hcedge-") as scratch,
     ):
-        model = load_model(model, assumptions).adjusted(threshold, long_captions)
+        model = load_model(model, assumptions).adjusted(long_captions=long_captions)
         preprocessor = model.preprocessor(limits)
-        selection = select_memes(data, check, model.trained_on, preprocessor, Path(scratch))
+        selection = select_memes(data, check, model, preprocessor, Path(scratch))
         recipes, problems = _drop_unprovable(recipes, selection, insisted="int8" in precisions)
+        if point and point.kind != "fixed" and selection.truth is None:
+            raise ExportError(f"--threshold {threshold} is chosen on labelled memes: give them with --check")
         reference = model.reference(limits)
         expected = run_memes(reference, selection.check, len(selection.check), keep_features=True)
-        _check_flag_rate(model, selection, expected, chosen=threshold is not None)
+        model = _settle_threshold(model, selection, expected, point)
         gate = Gate(
             stage,
             model,
             preprocessor,
-            head=_write_head(model, stage),
             selection=selection,
             sample=load_sample(selection.calibration or selection.check, preprocessor, selection.failures),
             expected=expected,
@@ -109,22 +109,6 @@ def export(
         problems += [_way_forward(outcome) for outcome in outcomes if outcome.variant is None]
         _write_index(gate, outcomes, problems)
     return Export(Path(output), outcomes, problems, list(dict.fromkeys(selection.failures + expected.failures)))
-
-
-def check_parity(
-    bundle: str | os.PathLike[str] | Classifier,
-    memes: Memes,
-    reference: ModelSource,
-    assumptions: Assumptions | None = None,
-) -> ParityReport:
-    """Hold a bundle against a model, or against scores saved from it. Pass a `Classifier` to choose the variant."""
-    classifier = bundle if isinstance(bundle, Classifier) else Classifier(bundle)
-    if not isinstance(reference, Model) and not hcedge.bundle.is_model(Path(reference)):
-        return compare(classifier, memes, reference)
-    model = load_model(reference, assumptions).adjusted(None, classifier.preprocessor.settings.long_captions)
-    if model.fingerprint != classifier.bundle.model.fingerprint:
-        log.warning("The reference is not the model that this bundle was exported from")
-    return compare(classifier, memes, model.reference(classifier.preprocessor.limits))
 
 
 def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: bool) -> tuple[list[Recipe], list[str]]:
@@ -147,29 +131,25 @@ def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: b
     return floats, [reason] if insisted else []
 
 
-def _check_flag_rate(model: Model, selection: Selection, expected: Run, *, chosen: bool) -> None:
+def _settle_threshold(model: Model, selection: Selection, expected: Run, point: OperatingPoint | None) -> Model:
     """A head picked by AUROC alone can rank well and yet flag nothing, and its variants would all agree with it."""
     if not expected.scored.any():
         raise ManifestError(f"no meme for the gate could be scored. The first: {expected.errors[0]}")
-    scores, threshold = expected.scores[expected.scored, 0], model.outputs[0].threshold
+    scores = expected.scores[expected.scored, : len(main_outputs(model.outputs))]
+    truth = np.zeros((0, 1), bool) if selection.truth is None else selection.truth[expected.scored]
+    threshold = point.choose(truth, scores) if point else model.outputs[0].threshold
     flagged = scores >= threshold
-    summary = f"at threshold {threshold:g} the model flags {flagged.mean():.1%} of {len(scores)} {selection.checked_on}"
+    rate = np.any(flagged, axis=1).mean()
+    summary = f"at threshold {threshold:g} the model flags {rate:.1%} of {len(scores)} {selection.checked_on}"
     log.info("Flag rate: %s", summary)
-    if selection.truth is None or chosen:
-        return
-    truth = selection.truth[expected.scored]
+    if point:
+        return model.adjusted(threshold)
     if flagged.sum() < _NEXT_TO_NONE * truth.sum() or np.sum(~flagged) < _NEXT_TO_NONE * np.sum(~truth):
         raise ExportError(
-            f"{summary}, though {truth.mean():.1%} are labelled hateful. Its scores run from {scores.min():.4g} to "
-            f"{scores.max():.4g}. Choose a --threshold: F1 here is best at {best_f1_threshold(truth, scores):.6g}"
+            f"{summary}, though {np.any(truth, axis=1).mean():.1%} are labelled hateful. Its scores run from "
+            f"{scores.min():.4g} to {scores.max():.4g}. Give a --threshold: a number, f1, precision=X or fpr=X"
         )
-
-
-def _write_head(model: Model, folder: Path) -> Path:
-    """One FP32 head serves every variant."""
-    path = save_graph(head_graph(model.head), folder / "head.onnx")
-    check_rules(path, half=False)
-    return path
+    return model
 
 
 def _attempt_all(gate: Gate, recipes: Sequence[Recipe]) -> Iterator[Outcome]:
@@ -203,6 +183,9 @@ def _write_index(gate: Gate, outcomes: Sequence[Outcome], problems: Sequence[str
     variants = tuple(outcome.variant for outcome in outcomes if outcome.variant)
     if not variants:
         raise GateError("\n".join(["no variant passed, so no bundle was written.", *problems]))
+    if all(variant.head.onnx.path != SHARED_HEAD for variant in variants):
+        (folder / SHARED_HEAD).unlink(missing_ok=True)
+        weights_path(folder / SHARED_HEAD).unlink(missing_ok=True)
     tokenizer = folder / "tokenizer.json"
     tokenizer.write_text(clip_tokenizer().to_str(), encoding="utf-8")
     gate.probes.write(probes := folder / "probes.npz")

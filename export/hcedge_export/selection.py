@@ -17,6 +17,7 @@ from hcedge.preprocessing import Preprocessor
 from hcedge.progress import progress
 from hcedge.runs import Failure
 from hcedge_export.drawing import write_probes
+from hcedge_export.model.reference import Model
 from hcedge_export.quantize.forward import Sample
 
 MIN_CALIBRATION_ROWS = 16
@@ -40,23 +41,28 @@ class Selection:
 class _Row:
     meme: Meme
     image_hash: str
-    hateful: bool | None
+    truth: Flags | None
 
 
 def select_memes(
-    data: Manifest | None, check: Manifest | None, trained_on: frozenset[str], preprocessor: Preprocessor, scratch: Path
+    data: Manifest | None, check: Manifest | None, model: Model, preprocessor: Preprocessor, scratch: Path
 ) -> Selection:
     if data is None and check is None:
         return Selection([], write_probes(scratch, _PROBES), None, "generated probes", [])
     failures: list[Failure] = []
-    candidates = [] if data is None else _read(data, _CANDIDATE_ROWS, preprocessor, failures)
-    checked = _keep_apart(candidates, trained_on) if check is None else _read(check, len(check), preprocessor, failures)
+    trained_on = model.trained_on
+    candidates = [] if data is None else _read(data, _CANDIDATE_ROWS, model, preprocessor, failures)
+    checked = (
+        _keep_apart(candidates, trained_on)
+        if check is None
+        else _read(check, len(check), model, preprocessor, failures)
+    )
     taken = {row.image_hash for row in checked}
     seen = sum(row.image_hash in trained_on for row in checked)
     return Selection(
         [row.meme for row in candidates if row.image_hash not in taken][:_CALIBRATION_ROWS],
         [row.meme for row in checked],
-        None if checked[0].hateful is None else np.array([row.hateful for row in checked]),
+        None if checked[0].truth is None else np.array([row.truth for row in checked]),
         "training memes" if seen > len(checked) / 2 else "memes",
         failures,
     )
@@ -78,9 +84,11 @@ def load_sample(memes: Sequence[Meme], preprocessor: Preprocessor, failures: lis
     return Sample(np.stack(pixels), windows)
 
 
-def _read(manifest: Manifest, most: int, preprocessor: Preprocessor, failures: list[Failure]) -> list[_Row]:
+def _read(
+    manifest: Manifest, most: int, model: Model, preprocessor: Preprocessor, failures: list[Failure]
+) -> list[_Row]:
     """Up to `most` rows in a seeded random order, because manifests are often sorted by label or source."""
-    truth = truth_if_any(manifest)
+    truth = truth_if_any(manifest, model.outputs)
     order = np.random.default_rng(0).permutation(len(manifest))[:most].tolist()
     wanted = set(order)
     memes = {index: meme for index, meme in enumerate(manifest) if index in wanted}
@@ -92,7 +100,7 @@ def _read(manifest: Manifest, most: int, preprocessor: Preprocessor, failures: l
         except InputError as error:
             failures.append(Failure(meme.id, str(error)))
         else:
-            rows.append(_Row(meme, content, None if truth is None else bool(truth[index])))
+            rows.append(_Row(meme, content, None if truth is None else truth[index]))
     if not rows:
         raise ManifestError(f"no meme in {manifest.path} could be read. The last: {failures[-1].error}")
     return rows

@@ -14,13 +14,19 @@ from hcedge.probes import ProbeErrors, Probes
 from hcedge.progress import log
 from hcedge.runs import Run
 from hcedge.scoring import Scorer
-from hcedge_export.graphs.builder import weights_path
+from hcedge_export.graphs.builder import save_graph, weights_path
+from hcedge_export.graphs.dialects import Dialect
+from hcedge_export.graphs.head import head_graph
+from hcedge_export.graphs.rules import check_rules
 from hcedge_export.model.reference import Model, best_device
+from hcedge_export.quantize.cross import CROSS_LAYER, is_large_cross, quantize_cross
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.forward import Sample
 from hcedge_export.recipes import Recipe
 from hcedge_export.selection import Selection
-from hcedge_export.tower import Tower
+from hcedge_export.tower import Linear, Tower
+
+SHARED_HEAD = "head.onnx"
 
 _PROBE_ROOM = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.02), "int8": (0.05, 0.15)}
 
@@ -41,7 +47,6 @@ class Gate:
     folder: Path
     model: Model
     preprocessor: Preprocessor
-    head: Path
     selection: Selection
     sample: Sample
     """The calibration memes. Without any, the gate's own show what ranges FP16 must hold."""
@@ -49,9 +54,11 @@ class Gate:
     probes: Probes
     tolerances: Mapping[str, Tolerances]
 
-    def attempt(self, recipe: Recipe, towers: Sequence[Tower], float_layers: Sequence[str] = ()) -> Outcome:
+    def attempt(
+        self, recipe: Recipe, towers: Sequence[Tower], cross: Linear | None = None, float_layers: Sequence[str] = ()
+    ) -> Outcome:
         """Write the variant and run its own files, as a user would. They are deleted again unless it passes."""
-        paths, in_fp32 = {"head": self.head}, []
+        paths, in_fp32 = {"head": self._write_head(recipe, None if CROSS_LAYER in float_layers else cross)}, []
         for tower in towers:
             paths[tower.name] = self.folder / recipe.name / f"{tower.name}.onnx"
             in_fp32 += recipe.write(tower.with_float(float_layers), self.sample, paths[tower.name])
@@ -59,7 +66,7 @@ class Gate:
         with Scorer(recipe.name, self.preprocessor, CpuBackend(paths), self.model.outputs) as scorer:
             report = hold_against(
                 scorer, memes, truth, self.expected, recipe.precision, self.tolerances[recipe.precision]
-            )
+            ).report
             probe_errors = self.probes.errors(scorer.backend)
         if not report.passed:
             shutil.rmtree(self.folder / recipe.name)
@@ -81,17 +88,31 @@ class Gate:
 
     def attempt_int8(self, recipe: Recipe, towers: Sequence[Tower]) -> Outcome:
         """On a miss, return more and more layers to float, in an order that only the calibration memes decide."""
-        outcome = self.attempt(recipe, towers)
+        large = is_large_cross(self.model.head)
+        cross = quantize_cross(self.model, self.sample, recipe.largest_code) if large else None
+        outcome = self.attempt(recipe, towers, cross)
         if not outcome.report.parity.misses:
             return outcome
         ranking = rank_layers(towers, self.model.head, self.sample, best_device())
-        for count in _ladder(len(ranking)):
+        ladder = [ranking[:count] for count in _ladder(len(ranking))]
+        if large:  # the dearest layer to lose, so it goes last
+            ladder.append([*ladder[-1], CROSS_LAYER])
+        for layers in ladder:
             misses = describe_misses(outcome.report.parity)
-            log.info("%s missed the gate: %s. Trying with %d layers in float", recipe.name, misses, count)
-            outcome = self.attempt(recipe, towers, ranking[:count])
+            log.info("%s missed the gate: %s. Trying with %d layers in float", recipe.name, misses, len(layers))
+            outcome = self.attempt(recipe, towers, cross, layers)
             if not outcome.report.parity.misses:
                 break
         return outcome
+
+    def _write_head(self, recipe: Recipe, cross: Linear | None) -> Path:
+        """One FP32 head serves every variant, but for the INT8 form of a large cross head."""
+        path = self.folder / recipe.name / SHARED_HEAD if cross else self.folder / SHARED_HEAD
+        if not path.exists():
+            save_graph(head_graph(self.model.head, recipe.dialect if cross else Dialect, cross), path)
+            if recipe.target == "nvidia" or not cross:
+                check_rules(path, half=False)
+        return path
 
     def _describe(self, graph: Path) -> Graph:
         return Graph(File.describe(self.folder, graph), File.describe(self.folder, weights_path(graph)))

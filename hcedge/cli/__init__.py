@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from hcedge import __version__
-from hcedge.cli import running, workstation
+from hcedge.cli import measuring, running, workstation
 from hcedge.errors import HcedgeError
 
 
@@ -53,5 +53,5 @@ def main(quiet: bool) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is cleared
 
 
-for _command in (*workstation.COMMANDS, *running.COMMANDS):
+for _command in (*workstation.COMMANDS, *running.COMMANDS, *measuring.COMMANDS):
     main.add_command(_command)

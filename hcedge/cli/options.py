@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from hcedge.files import check_free, write_whole
 from hcedge.limits import Limits
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ Decorator = Callable[[Command], Command]
 
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW = click.Path(path_type=Path)
+FUSIONS = ("align", "cross", "cross_nd", "concat", "cmaf", "align_concat")
 COUNT = click.IntRange(min=1)
 
 
@@ -139,9 +141,7 @@ device = _group(
 checkpoint = _group(
     "checkpoint",
     _given,
-    fusion=_choice(
-        "--fusion", "Upstream checkpoint: needed if its head is cross-shaped.", "align", "cross", "cross_nd"
-    ),
+    fusion=_choice("--fusion", "Upstream checkpoint: needed if its head is cross-shaped.", *FUSIONS),
     activation=_choice("--activation", "Upstream checkpoint: OpenAI's weights use quick_gelu.", "quick_gelu", "gelu"),
     caption_mode=_option("--caption-mode", "Upstream checkpoint: its caption_mode. By default, none.", metavar="MODE"),
     repair_captions=_option(
@@ -153,6 +153,37 @@ checkpoint = _group(
     text_heads=_option("--text-heads", "Upstream checkpoint: the text encoder's attention heads.", type=COUNT),
 )
 
+
+@dataclasses.dataclass(frozen=True)
+class Page:
+    """Where an HTML report goes, if anywhere."""
+
+    path: Path | None
+    embed: bool
+    overwrite: bool
+
+    def __post_init__(self) -> None:
+        if self.path:
+            check_free(self.path, overwrite=self.overwrite)
+        elif self.embed:
+            raise click.UsageError("--embed-memes needs --report FILE.html.")
+
+    def write(self, render: Callable[[Limits | None], str], limits: Limits) -> None:
+        if self.path:
+            write_whole(self.path, render(limits if self.embed else None).encode())
+
+
+page = _group(
+    "page",
+    Page,
+    path=_option("--report", "Also write a self-contained HTML page with plots.", type=NEW, metavar="FILE.html"),
+    embed=_option("--embed-memes", "Put memes and captions in the page, blurred until clicked.", is_flag=True),
+    overwrite=_option("--overwrite", "Replace an earlier output.", is_flag=True),
+)
+
+threshold = click.option(
+    "--threshold", metavar="X|f1|precision=X|fpr=X", help="Flag from this score on, or choose it on labelled memes."
+)
 long_captions = click.option(
     "--long-captions",
     type=click.Choice(["windows", "truncate"]),

@@ -22,30 +22,17 @@ def print_json(report: object) -> None:
     click.echo(json.dumps(msgspec.to_builtins(report), indent=2))
 
 
-def print_sections(*sections: str | tables.Table) -> None:
+def print_sections(*sections: tables.Section) -> None:
     click.echo("\n\n".join(section if isinstance(section, str) else tables.aligned(section) for section in sections))
 
 
 def print_evaluation(evaluation: Evaluation, what: str = "memes") -> None:
-    failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
-    print_sections(
-        f"{evaluation.variant} at threshold {evaluation.threshold:g} on {evaluation.rows} {what}{failed}",
-        tables.metric_rows(evaluation),
-        tables.confusion_rows(evaluation),
-    )
+    print_sections(*tables.evaluation_sections(evaluation, what))
 
 
 def print_parity(report: ParityReport) -> None:
-    parity = report.parity
-    cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
-    worst = [(str(row.id), f"{row.reference:.4f}", f"{row.variant:.4f}") for row in report.worst_rows]
-    print_sections(
-        f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
-        f"Run on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
-        tables.measure_rows(parity),
-        tables.side_rows(parity, report.variant),
-        [("worst rows", "reference", report.variant), *worst],
-    )
+    worst = [(str(row.id), f"{row.reference:.4f}", f"{row.variant:.4f}") for row in report.worst_rows[:5]]
+    print_sections(*tables.parity_sections(report), [("worst rows", "reference", report.variant), *worst])
 
 
 def print_bundle(bundle: Bundle) -> None:
@@ -53,7 +40,8 @@ def print_bundle(bundle: Bundle) -> None:
         f"Hate-CLIPper with {bundle.model.fusion} fusion on {bundle.model.backbone}",
         *bundle.model.notes,
         f"Long captions: {bundle.preprocessing.long_captions}",
-        *(f"Threshold for {output.name}: {output.threshold:g}" for output in bundle.outputs),
+        f"Outputs: {', '.join(output.name for output in bundle.outputs)}",
+        f"Threshold: {bundle.outputs[0].threshold:g}",
         *(f"In float in {v.name}: {', '.join(v.float_layers)}" for v in bundle.variants if v.float_layers),
         *(f"In FP32 in {v.name}: {', '.join(v.fp32_layers)}" for v in bundle.variants if v.fp32_layers),
     ]

@@ -1,4 +1,4 @@
-"""The commands that run a bundle. Given a bundle, none of them needs torch."""
+"""The commands that prepare and run a bundle. Given a bundle, none of them needs torch."""
 
 from __future__ import annotations
 
@@ -10,32 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hcedge.cli import options
-from hcedge.limits import Limits
+from hcedge.cli.scorers import open_scorer
 
 if TYPE_CHECKING:
     from hcedge.backends import EngineOptions
     from hcedge.manifests import Columns
-    from hcedge.preprocessing import LongCaptions
-    from hcedge.scoring import Scorer
-
-
-def _open_scorer(
-    path: Path, device: dict[str, Any], checkpoint: dict[str, Any], long_captions: LongCaptions | None, limits: Limits
-) -> Scorer:
-    """A bundle's classifier, or a model's PyTorch reference."""
-    from hcedge.bundle import is_model
-    from hcedge.classifier import Classifier
-
-    if not is_model(path):
-        if checkpoint or long_captions:
-            raise click.UsageError("A bundle records its own settings: give model options to `hcedge export`.")
-        return Classifier(path, **device, limits=limits)
-    if device.get("precision", "auto") not in ("auto", "fp32"):
-        raise click.UsageError("A model runs as the FP32 reference: `hcedge export` makes the other precisions.")
-    from hcedge_export import Assumptions, load_model
-
-    model = load_model(path, Assumptions(**checkpoint)).adjusted(long_captions=long_captions)
-    return model.reference(limits, device.get("device", "auto"), device.get("threads"))
 
 
 @click.command()
@@ -43,7 +22,9 @@ def _open_scorer(
 @click.argument("memes", type=options.NEW)
 @click.option("--text", help="The caption. MEMES is then one image.")
 @click.option("-o", "--output", type=options.NEW, help="Write the results to this file.")
-@click.option("--format", "form", type=click.Choice(["jsonl", "csv"]), help="By default, by the output's name.")
+@click.option(
+    "--format", "form", type=click.Choice(["jsonl", "csv", "challenge"]), help="By default, by the output's name."
+)
 @click.option("--resume", is_flag=True, help="Go on with an output file that a stopped run began.")
 @options.overwrite
 @options.device
@@ -79,9 +60,13 @@ def predict(
         raise click.UsageError("--text is the caption of one image, and MEMES is a manifest or folder.")
     listed = [Meme(str(memes), memes, text)] if text is not None or images.is_image(memes) else Manifest(memes, columns)
     total = len(listed)
-    with _open_scorer(bundle, **model) as scorer:
-        csv = form == "csv" or (not form and output and output.suffix.lower() == ".csv")
-        layout = results.Csv(scorer.outputs) if csv else results.JsonLines()
+    with open_scorer(bundle, **model) as scorer:
+        layouts: dict[str, results.JsonLines | results.Csv] = {
+            "jsonl": results.JsonLines(),
+            "csv": results.Csv(scorer.outputs),
+            "challenge": results.Challenge(),
+        }
+        layout = layouts[form or ("csv" if output and output.suffix.lower() == ".csv" else "jsonl")]
         rows_of = partial(results.predict_rows, scorer, with_captions=is_model(bundle))
         if output:
             file = ResultsFile(output, layout, overwrite, resume)
@@ -93,73 +78,6 @@ def predict(
     if failed:
         log.warning("%d of %d memes failed. Their rows say why", failed, total)
         sys.exit(1)
-
-
-@click.command("eval")
-@click.argument("bundle", type=options.EXISTING)
-@click.argument("memes", type=options.EXISTING, nargs=-1, required=True)
-@options.as_json
-@options.device
-@options.columns
-@options.limits
-@options.long_captions
-@options.checkpoint
-def evaluate(bundle: Path, memes: tuple[Path, ...], as_json: bool, columns: Columns, **model: Any) -> None:
-    """Measure accuracy, weighted F1 and AUROC on labelled memes.
-
-    BUNDLE may also be a model folder or an upstream checkpoint, which then runs in PyTorch.
-    """
-    from hcedge import evaluation
-    from hcedge.cli import reports
-    from hcedge.manifests import Manifest
-
-    with _open_scorer(bundle, **model) as scorer:
-        report = evaluation.evaluate(scorer, *(Manifest(path, columns) for path in memes))
-    (reports.print_json if as_json else reports.print_evaluation)(report)
-    reports.finish(report.failures)
-
-
-@click.command()
-@click.argument("bundle", type=options.EXISTING)
-@click.argument("memes", type=options.EXISTING)
-@click.option(
-    "--reference",
-    type=options.EXISTING,
-    required=True,
-    help="The model, or its scores as saved by `hcedge predict MODEL MEMES -o FILE`. Scores need no torch.",
-)
-@options.as_json
-@options.device
-@options.columns
-@options.limits
-@options.checkpoint
-def parity(
-    bundle: Path,
-    memes: Path,
-    reference: Path,
-    as_json: bool,
-    device: dict[str, Any],
-    columns: Columns,
-    limits: Limits,
-    checkpoint: dict[str, Any],
-) -> None:
-    """Check that a variant gives the PyTorch reference's answers on these memes."""
-    from hcedge.bundle import is_model
-    from hcedge.classifier import Classifier
-    from hcedge.cli import reports
-    from hcedge.manifests import Manifest
-    from hcedge.parity import compare
-
-    manifest = Manifest(memes, columns)
-    with Classifier(bundle, **device, limits=limits) as classifier:
-        if is_model(reference):
-            from hcedge_export import Assumptions, check_parity
-
-            report = check_parity(classifier, manifest, reference, Assumptions(**checkpoint))
-        else:
-            report = compare(classifier, manifest, reference)
-    (reports.print_json if as_json else reports.print_parity)(report)
-    reports.finish(report.failures, passed=report.passed)
 
 
 @click.command()
@@ -193,4 +111,4 @@ def build(bundle: Path, device: str, precision: str, engine_options: EngineOptio
     reports.print_engines(building.build(bundle, device, precision, engine_options))
 
 
-COMMANDS = (predict, evaluate, parity, build, info)
+COMMANDS = (predict, build, info)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,9 +62,15 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
 @click.option("--val", type=options.EXISTING, help="Memes for calibrating scores. By default, a fifth of TRAIN.")
 @click.option("--backbone", default="ViT-L-14", show_default=True, help="An open_clip name or folder.")
 @click.option("--pretrained", help="An open_clip tag or a weights file. By default, OpenAI's weights.")
-@click.option("--fusion", type=click.Choice(["align", "cross"]), default="align", show_default=True)
-@click.option("--dim", type=options.COUNT, help="The head's width. By default, 1024 for align and 32 for cross.")
+@click.option("--fusion", type=click.Choice(options.FUSIONS), default="align", show_default=True)
+@click.option("--dim", type=options.COUNT, help="The head's width. By default 1024, and 32 for the cross fusions.")
+@click.option("--projection-layers", type=options.COUNT, default=1, show_default=True)
 @click.option("--layers", type=click.IntRange(min=0), default=1, show_default=True, help="Pre-output layers.")
+@click.option(
+    "--recipe", type=click.Choice(["default", "paper"]), default="default", help="paper is the published one."
+)
+@options.threshold
+@click.option("--keep-split", type=options.EXISTING, metavar="MODEL", help="Keep memes on their side of its split.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 @click.option("--cache", type=options.NEW, help="The folder for features. By default, in your cache folder.")
 @options.long_captions
@@ -76,7 +83,6 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
     from hcedge.cli import reports
     from hcedge.manifests import Manifest
 
-    settings["long_captions"] = settings["long_captions"] or "windows"
     manifests = [Manifest(path, columns) for path in memes]
     result = hcedge_export.train(manifests, output, val=Manifest(val, columns) if val else None, **settings)
     reports.print_evaluation(result.validation, "validation memes")
@@ -89,7 +95,7 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 @click.option("-o", "--output", type=options.NEW, required=True, help="The bundle folder to write.")
 @click.option("--data", type=options.EXISTING, help="Memes for calibrating INT8. They need no labels.")
 @click.option("--check", type=options.EXISTING, help="Memes for the gate. By default, rows of --data kept apart.")
-@click.option("--threshold", type=click.FloatRange(0, 1), help="Flag from this score on. By default, the model's own.")
+@options.threshold
 @click.option("--target", "targets", type=click.Choice(["cpu", "nvidia"]), multiple=True, help="Only this target.")
 @click.option(
     "--precision", "precisions", type=click.Choice(["fp32", "fp16", "int8"]), multiple=True, help="Only this one."
@@ -146,4 +152,45 @@ def _tolerances(assignments: tuple[str, ...]) -> dict[str, Tolerances]:
     return tolerances
 
 
-COMMANDS = (demo, train, export)
+@click.command()
+@click.argument("model", type=options.EXISTING)
+@click.argument("memes", type=options.EXISTING)
+@click.option("--clusters", type=options.COUNT, default=15, show_default=True)
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
+@click.option("--cache", type=options.NEW, help="The folder for features. By default, in your cache folder.")
+@options.as_json
+@options.page
+@options.columns
+@options.limits
+@options.checkpoint
+def explain(
+    model: Path,
+    memes: Path,
+    as_json: bool,
+    page: options.Page,
+    columns: Columns,
+    checkpoint: dict[str, Any],
+    **settings: Any,
+) -> None:
+    """Group hateful memes by the image-text interactions that trigger the model.
+
+    With --report and --embed-memes, each cluster is shown as a contact sheet.
+    """
+    import hcedge_export
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+    from hcedge_export.explaining import explanation_page
+
+    assumptions = hcedge_export.Assumptions(**checkpoint)
+    result = hcedge_export.explain(model, Manifest(memes, columns), assumptions=assumptions, **settings)
+    clusters = [[meme.id for meme in cluster] for cluster in result.clusters]
+    if as_json:
+        reports.print_json({"clusters": clusters, "failures": result.failures})
+    else:
+        rows = [(str(number), str(len(ids)), ", ".join(map(str, ids[:4]))) for number, ids in enumerate(clusters, 1)]
+        reports.print_sections(result.summary, [("cluster", "memes", "the most typical"), *rows])
+    page.write(partial(explanation_page, result), settings["limits"])
+    reports.finish(result.failures)
+
+
+COMMANDS = (demo, train, export, explain)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ class Meme:
     label: Any = None
     """As written. `Manifest.truth` reads it."""
     line: int = 0
+    fields: Record = field(default_factory=dict, compare=False)
+    """Every column, as written."""
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,9 @@ class Manifest:
             id=name if identity is None else identity.strip() if isinstance(identity, str) else identity,
             image=self.path.parent / name.replace("\\", "/"),
             caption=None if caption is None else str(caption),
-            label=values.get("label"),
+            label=values.get("label", record.get("gold_hate")),  # the Hateful Memes fine-grained files have only that
             line=line,
+            fields=record,
         )
 
 

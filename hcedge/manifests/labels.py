@@ -3,13 +3,19 @@
 from collections.abc import Collection
 
 _BINARY = {
-    **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "yes"), True),
-    **dict.fromkeys(("0", "0.0", "0.00", "0,0", "0,00", "false", "no"), False),
+    **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "yes", "hateful"), True),
+    **dict.fromkeys(
+        ("0", "0.0", "0.00", "0,0", "0,00", "false", "no", "not_hateful", "not hateful", "non-hateful"), False
+    ),
 }
 
 
 def _normal(value: object) -> str:
     return " ".join(str(value).split()).casefold()
+
+
+def is_binary_name(value: object) -> bool:
+    return _normal(value) in _BINARY
 
 
 class LabelReader:

@@ -51,7 +51,7 @@ def classifier(request):
 
 def test_the_gate_passes(classifier, request):
     _, memes, reference = request.getfixturevalue("subject")
-    report = compare(classifier, memes, reference)
+    report = compare(classifier, memes, reference).report
     print(f"\n{report.variant} on {report.parity.hardware}\n{tables.aligned(tables.measure_rows(report.parity))}")
     assert report.passed
 

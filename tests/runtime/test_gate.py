@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from hcedge.gate import TOLERANCES, judge
+from hcedge.prediction import Output
 
 
 def scores(rows=400, flagged=0.4):
@@ -9,9 +10,9 @@ def scores(rows=400, flagged=0.4):
 
 
 def verdict(reference, variant, precision="int8", truth=None):
-    thresholds = np.full(reference.shape[1], 0.5)
+    outputs = [Output(str(index), auxiliary=index > 0) for index in range(reference.shape[1])]
     return judge(
-        reference, variant, thresholds, truth, precision=precision, tolerances=TOLERANCES[precision], hardware="any"
+        reference, variant, outputs, truth, precision=precision, tolerances=TOLERANCES[precision], hardware="any"
     )
 
 
@@ -52,8 +53,8 @@ def test_a_heavy_tail_fails_though_the_mean_is_small():
 
 
 def test_a_worse_ranking_fails():
-    truth = np.arange(400) % 2 == 0
-    reference = (0.2 + 0.001 * truth)[:, None]
+    truth = (np.arange(400) % 2 == 0)[:, None]
+    reference = 0.2 + 0.001 * truth
     variant = reference + np.random.default_rng(0).normal(0, 0.001, reference.shape)
     parity = verdict(reference, variant, truth=truth)
     assert parity.misses == ("auroc_drop",)

@@ -6,7 +6,8 @@ import pytest
 
 from hcedge import Classifier, HcedgeError, Manifest, images
 from hcedge.bundle import Bundle
-from hcedge_export import check_parity, export, exporting
+from hcedge_export import check_parity, export, exporting, train
+from hcedge_export.quantize import cross
 from hcedge_export.selection import select_memes
 
 CPU_INT8 = ("--target", "cpu", "--precision", "int8")
@@ -47,10 +48,11 @@ def test_the_gate_sees_no_calibration_image_and_prefers_unseen_ones(model, train
         return {images.content_hash(meme.image, preprocessor.limits) for meme in memes}
 
     seen = frozenset(hashes(list(data)[:250]))
-    selection = select_memes(data, None, seen, preprocessor, tmp_path)
+    model = replace(model, trained_on=seen)
+    selection = select_memes(data, None, model, preprocessor, tmp_path)
     assert (len(selection.check), len(selection.calibration), selection.checked_on) == (150, 250, "memes")
     assert not hashes(selection.check) & (seen | hashes(selection.calibration))
-    same = select_memes(data, data, seen, preprocessor, tmp_path)
+    same = select_memes(data, data, model, preprocessor, tmp_path)
     assert (same.calibration, same.checked_on) == ([], "training memes")
 
 
@@ -113,3 +115,16 @@ def test_the_demo_runs_and_says_what_it_is_not(cli, tiny, tmp_path):
     output = cli("demo", tmp_path / "demo", "--backbone", tiny / "clip").stdout
     assert all(text in output for text in ("no hate detector", "cpu-int8", " ms", "hcedge train"))
     assert "no hate detector" in (tmp_path / "demo" / "bundle" / "README.md").read_text()
+
+
+@pytest.mark.parametrize("fusion", ["cross", "cross_nd"])
+def test_a_large_cross_head_gets_an_int8_form(tiny, training_manifest, manifest, tmp_path, monkeypatch, fusion):
+    monkeypatch.setattr(cross, "LARGE_HEAD_WEIGHTS", 1000)
+    monkeypatch.setattr(cross, "_COLUMNS_AT_ONCE", 100)
+    train(training_manifest, tmp_path / "model", backbone=str(tiny / "clip"), fusion=fusion, dim=16)
+    result = export(
+        tmp_path / "model", tmp_path / "bundle", data=training_manifest, check=manifest, precisions=["int8"]
+    )
+    assert (result.problems, (tmp_path / "bundle" / "head.onnx").exists()) == ([], False)
+    for name, operator in (("cpu-int8", "MatMulIntegerToFloat"), ("nvidia-int8", "DequantizeLinear")):
+        assert operator in [node.op_type for node in onnx.load(tmp_path / "bundle" / name / "head.onnx").graph.node]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from hcedge import Classifier
+from hcedge import Classifier, evaluate
 from hcedge_export import Assumptions, ModelError, export, load_model
 from tests.upstream import Upstream
 
@@ -20,6 +20,10 @@ GELU = {"hidden_act": "gelu"}
         ({"pretrained_map": True, "layers": 0}, {}),
         ({"fusion": "cross"}, {"fusion": "cross"}),
         ({"fusion": "cross_nd"}, {"fusion": "cross_nd"}),
+        ({"fusion": "cross_nd", "layers": 0}, {"fusion": "cross_nd"}),
+        ({"fusion": "concat"}, {}),
+        ({"fusion": "cmaf", "layers": 2}, {}),
+        ({"fusion": "align_concat"}, {}),
         ({"vision": GELU | {"num_attention_heads": 4}, "text": GELU}, {"activation": "gelu", "image_heads": 4}),
     ],
     ids=str,
@@ -38,20 +42,42 @@ def test_a_bundle_gives_upstreams_scores(tmp_path, memes, layout, assumptions):
     expected = upstream.scores(rows)
     assert np.ptp(expected) > 0.003
     assert [result.score for result in results] == pytest.approx(expected, abs=1e-5)
+    model = load_model(tmp_path / "model.ckpt", Assumptions(**assumptions)).adjusted(long_captions="truncate")
+    results = model.reference().predict_many((meme.image, meme.caption) for meme in rows)
+    assert [result.score for result in results] == pytest.approx(expected, abs=1e-5)
+
+
+def test_further_outputs_come_with_their_names(tmp_path, memes):
+    fine, many = Upstream(outputs=15), Upstream(outputs=22)
+    pair = memes[0].image, memes[0].caption
+    result = load_model(fine.save(tmp_path / "fine.ckpt")).reference().predict(*pair)
+    assert (len(result.scores), result.score) == (13, result.scores["hateful"])
+    for name, layer in (("hateful", "output"), ("pc.race", "output_pc4"), ("attack.mocking", "output_attack7")):
+        assert result.scores[name] == pytest.approx(fine.scores(memes[:1], layer)[0], abs=1e-5)
+    result = load_model(many.save(tmp_path / "many.ckpt")).reference().predict(*pair)
+    assert result.scores["Smears"] == pytest.approx(many.scores(memes[:1], column=2)[0], abs=1e-5)
+    assert result.score == max(result.scores.values())
+
+
+def test_a_checkpoint_with_no_image_encoder_is_refused(tmp_path):
+    upstream = Upstream()
+    del upstream.image_encoder, upstream.image_map
+    with pytest.raises(ModelError, match="no image encoder"):
+        load_model(upstream.save(tmp_path / "model.ckpt"))
 
 
 def test_assumptions_are_printed_and_recorded(cli, tmp_path):
     extras = {
         "text_encoder.embeddings.position_ids": torch.arange(77)[None],
         "pre_output_image.1.weight": torch.ones(12, 12),
-        "output_pc3.bias": torch.ones(1),
+        "output_super.bias": torch.ones(1),
     }
     result = cli("export", Upstream().save(tmp_path / "model.ckpt", **extras), "-o", tmp_path / "bundle")
     index = json.loads((tmp_path / "bundle" / "bundle.json").read_text())
     for text in (result.stderr, str(index["model"]["notes"]), (tmp_path / "bundle" / "README.md").read_text()):
         assert "Assumed: the activation is quick_gelu (--activation)" in text
         assert "Assumed: caption mode none" in text
-        assert "output_pc3, pre_output_image" in text
+        assert "output_super, pre_output_image" in text
     assert "Flag rate" in result.stderr
     assert {variant["checked_on"] for variant in index["variants"]} == {"generated probes"}
     assert "int8" not in {variant["precision"] for variant in index["variants"]}
@@ -104,3 +130,6 @@ def test_a_model_that_flags_nothing_or_everything_needs_a_threshold(cli, tmp_pat
     assert list(tmp_path.iterdir()) == [checkpoint]
     cli(*command, "--threshold", "0.25")
     assert Classifier(tmp_path / "bundle").outputs[0].threshold == 0.25
+    cli(*command, "--threshold", "fpr=0.2", "--overwrite")
+    counts = evaluate(Classifier(tmp_path / "bundle"), manifest).confusion
+    assert counts.true_positives > 0 and counts.false_positives <= 12

@@ -1,32 +1,68 @@
-"""The graph of the head, always in FP32: `image_features` and `text_features` to `scores` [batch, outputs]."""
+"""The graph of the head, in FP32: `image_features` and `text_features` to `scores` [batch, outputs]."""
+
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
+from torch import nn
 
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.model.head import Head, Perceptron
 from hcedge_export.tower import Linear
 
 
-def head_graph(head: Head) -> ir.Model:
-    graph = Dialect("head")
+def head_graph(head: Head, dialect: Callable[[str], Dialect] = Dialect, cross: Linear | None = None) -> ir.Model:
+    """`cross` is an INT8 form of a cross head's one large product."""
+    graph = dialect("head")
     image = _project(graph, "image_features", head.image_projection)
     text = _project(graph, "text_features", head.text_projection)
-    if head.shape.fusion == "align":
-        fused = graph.op("Mul", image, text)
+    first, *rest = head.classifier.layers
+    if head.shape.is_cross:
+        x = graph.op("Add", _contract(graph, head, image, text, cross), first.bias)
     else:
-        matrix = graph.op("Mul", graph.op("Unsqueeze", image, [2]), graph.op("Unsqueeze", text, [1]))
-        fused = graph.op("Reshape", matrix, [-1, head.shape.fused_width])
-    scores = graph.op("Sigmoid", _perceptron(graph, fused, head.classifier))
+        x = _linear(graph, _fuse(graph, head, image, text), first)
+    # Spelled out, because ONNX Runtime's own Sigmoid is good to 1e-7 only, which ties the scores of confident heads.
+    odds_against = graph.op("Exp", graph.op("Neg", _after_relus(graph, x, rest)))
+    scores = graph.op("Div", 1.0, graph.op("Add", odds_against, 1.0))
     return graph.finish(scores, "scores", ["batch", head.shape.outputs])
 
 
 def _project(graph: Dialect, name: str, projection: Perceptron) -> ir.Value:
-    features = graph.input(name, ir.DataType.FLOAT, ["batch", projection.layers[0].in_features])
-    x = _perceptron(graph, features, projection)
+    first, *rest = projection.layers
+    features = graph.input(name, ir.DataType.FLOAT, ["batch", first.in_features])
+    x = _after_relus(graph, _linear(graph, features, first), rest)
     return graph.op("Div", x, graph.op("Max", graph.op("ReduceL2", x, [1]), 1e-12))
 
 
-def _perceptron(graph: Dialect, x: ir.Value, perceptron: Perceptron) -> ir.Value:
-    for index, layer in enumerate(perceptron.layers):
-        x = graph.linear(graph.op("Relu", x) if index else x, Linear(layer.weight.T, layer.bias))
+def _fuse(graph: Dialect, head: Head, image: ir.Value, text: ir.Value) -> ir.Value:
+    def match(a: ir.Value, b: ir.Value) -> ir.Value:
+        query, key = graph.op("Relu", _linear(graph, a, head.query)), graph.op("Relu", _linear(graph, b, head.key))
+        return graph.op("ReduceSum", graph.op("Mul", query, key), [1])
+
+    if head.shape.fusion == "cmaf":
+        weight = graph.op("Sigmoid", graph.op("Sub", match(image, text), match(text, image)))  # a softmax of two
+        image, text = graph.op("Mul", image, weight), graph.op("Mul", text, graph.op("Sub", 1.0, weight))
+    if head.shape.fusion == "align":
+        return graph.op("Mul", image, text)
+    products = [graph.op("Mul", image, text)] if head.shape.fusion == "align_concat" else []
+    return graph.op("Concat", *products, image, text, axis=1)
+
+
+def _contract(graph: Dialect, head: Head, image: ir.Value, text: ir.Value, int8: Linear | None) -> ir.Value:
+    """As in `Head.forward`. Gemm reads the weights as they lie in the checkpoint, so they are never copied."""
+    weight, diagonal = head.cross_weights()
+    partial = graph.linear(text, int8) if int8 else graph.op("Gemm", text, weight, transB=1)
+    partial = graph.op("Reshape", partial, [-1, len(diagonal), head.shape.dim])
+    result = graph.op("Squeeze", graph.op("MatMul", partial, graph.op("Unsqueeze", image, [2])), [2])
+    if head.shape.fusion == "cross_nd":
+        result = graph.op("Sub", result, graph.op("MatMul", graph.op("Mul", image, text), diagonal.T))
+    return result
+
+
+def _linear(graph: Dialect, x: ir.Value, layer: nn.Linear) -> ir.Value:
+    return graph.linear(x, Linear(layer.weight.T, layer.bias))
+
+
+def _after_relus(graph: Dialect, x: ir.Value, layers: Sequence[nn.Linear]) -> ir.Value:
+    for layer in layers:
+        x = _linear(graph, graph.op("Relu", x), layer)
     return x

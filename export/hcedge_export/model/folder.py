@@ -1,5 +1,6 @@
 """The model folder format: `model.json` and safetensors."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 INDEX = "model.json"
 
 _HEAD = "head.safetensors"
+_SPLIT = "split.json"
 _TOWERS = "towers.safetensors"
 
 
@@ -70,6 +72,22 @@ def read_model(folder: Path) -> Model:
             f"a file in it is damaged, or the published {index.backbone} has changed"
         )
     return model
+
+
+def write_split(held_out: Mapping[str, bool], folder: Path) -> None:
+    """By content hash, whether each meme was for validation."""
+    (folder / _SPLIT).write_bytes(msgspec.json.encode(held_out))
+
+
+def read_split(folder: Path) -> dict[str, bool]:
+    try:
+        return msgspec.json.decode((folder / _SPLIT).read_bytes(), type=dict[str, bool])
+    except (OSError, msgspec.DecodeError) as error:
+        raise ModelError(f"{folder} has no split to keep: {error}") from error
+
+
+def has_split(folder: Path) -> bool:
+    return (folder / _SPLIT).is_file()
 
 
 def _write_weights(module: torch.nn.Module, path: Path) -> None:

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Fusion = Literal["align", "cross"]
+Fusion = Literal["align", "cross", "cross_nd", "concat", "cmaf", "align_concat"]
+
+
+def fused_width(fusion: str, dim: int) -> int:
+    return {"align": dim, "concat": 2 * dim, "cmaf": 2 * dim, "align_concat": 3 * dim}.get(fusion, dim**2)
 
 
 class HeadShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,8 +29,12 @@ class HeadShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.image_projection[-1]
 
     @property
+    def is_cross(self) -> bool:
+        return self.fusion in ("cross", "cross_nd")
+
+    @property
     def fused_width(self) -> int:
-        return self.dim**2 if self.fusion == "cross" else self.dim
+        return fused_width(self.fusion, self.dim)
 
     @property
     def weight_count(self) -> int:
@@ -35,7 +43,7 @@ class HeadShape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Perceptron(nn.ModuleList):
-    """Linear layers with dropout and a ReLU between each two."""
+    """Linear layers with a ReLU and dropout between each two."""
 
     def __init__(self, widths: tuple[int, ...], dropout: float) -> None:
         super().__init__(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(widths))
@@ -46,30 +54,62 @@ class Perceptron(nn.ModuleList):
         return cast(list[nn.Linear], list(self))
 
     def forward(self, x: Tensor) -> Tensor:
-        for index, layer in enumerate(self):
-            x = layer(functional.dropout(x.relu(), self.dropout, self.training) if index else x)
+        return self.after_first(self.layers[0](x))
+
+    def after_first(self, x: Tensor) -> Tensor:
+        for layer in self.layers[1:]:
+            x = layer(functional.dropout(x.relu(), self.dropout, self.training))
         return x
 
 
 class Head(nn.Module):
-    """From pooled CLIP features to logits. `dropout` is for the projections, the fusion and the pre-output layers."""
+    """From pooled CLIP features to logits, with the dropout of upstream's run script."""
 
-    def __init__(self, shape: HeadShape, dropout: tuple[float, float, float] = (0.2, 0.4, 0.1)) -> None:
+    def __init__(self, shape: HeadShape) -> None:
         super().__init__()
         self.shape = shape
-        self.image_projection = Perceptron(shape.image_projection, dropout[0])
-        self.text_projection = Perceptron(shape.text_projection, dropout[0])
-        self.projection_dropout = nn.Dropout(dropout[0])
-        self.fusion_dropout = nn.Dropout(dropout[1])
-        self.classifier = Perceptron((shape.fused_width, *shape.pre_output, shape.outputs), dropout[2])
+        self.image_projection = Perceptron(shape.image_projection, 0.2)
+        self.text_projection = Perceptron(shape.text_projection, 0.2)
+        self.projection_dropout = nn.Dropout(0.2)
+        self.fusion_dropout = nn.Dropout(0.4)
+        self.classifier = Perceptron((shape.fused_width, *shape.pre_output, shape.outputs), 0.1)
+        if shape.fusion == "cmaf":
+            self.query, self.key = (nn.Linear(shape.dim, max(shape.dim // 4, 1)) for _ in range(2))
 
-    def fuse(self, image_features: Tensor, text_features: Tensor) -> Tensor:
-        image = functional.normalize(self.projection_dropout(self.image_projection(image_features)))  # [batch, n]
-        text = functional.normalize(self.projection_dropout(self.text_projection(text_features)))  # [batch, n]
-        if self.shape.fusion == "align":
-            return image * text
-        return torch.einsum("bi,bt->bit", image, text).flatten(1)  # [batch, n * n], image index major
+    def project(self, image_features: Tensor, text_features: Tensor) -> tuple[Tensor, Tensor]:
+        """Two unit vectors [batch, n]."""
+        image = functional.normalize(self.projection_dropout(self.image_projection(image_features)))
+        return image, functional.normalize(self.projection_dropout(self.text_projection(text_features)))
+
+    def fuse(self, image: Tensor, text: Tensor) -> Tensor:
+        match self.shape.fusion:
+            case "align":
+                return image * text
+            case "concat":
+                return torch.cat([image, text], dim=1)
+            case "align_concat":
+                return torch.cat([image * text, image, text], dim=1)
+            case "cmaf":  # each modality is weighted by how well its query matches the other's key
+                matches = [
+                    (self.query(a).relu() * self.key(b).relu()).sum(1) for a, b in ((image, text), (text, image))
+                ]
+                weights = torch.stack(matches, dim=1).softmax(dim=1)
+                return torch.cat([image * weights[:, :1], text * weights[:, 1:]], dim=1)
+        matrix = torch.einsum("bi,bt->bit", image, text)  # the feature interaction matrix, image index major
+        return (matrix - (image * text).diag_embed() if self.shape.fusion == "cross_nd" else matrix).flatten(1)
+
+    def cross_weights(self) -> tuple[Tensor, Tensor]:
+        """The first layer as [m * n, n], which is a view, and its weights on the matrix's diagonal [m, n]."""
+        weight, n = self.classifier.layers[0].weight, self.shape.dim
+        return weight.view(-1, n), weight[:, :: n + 1]
 
     def forward(self, image_features: Tensor, text_features: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(self.fusion_dropout(self.fuse(image_features, text_features)))
-        return logits
+        image, text = self.project(image_features, text_features)
+        if self.training or not self.shape.is_cross:
+            return self.classifier.forward(self.fusion_dropout(self.fuse(image, text)))
+        # Σ W[k, i, t] image[i] text[t] needs no matrix: one product with the text, then a contraction with the image.
+        weight, diagonal = self.cross_weights()
+        first = torch.einsum("bki,bi->bk", (text @ weight.T).unflatten(1, (-1, self.shape.dim)), image)
+        if self.shape.fusion == "cross_nd":
+            first = first - (image * text) @ diagonal.T
+        return self.classifier.after_first(first + self.classifier.layers[0].bias)

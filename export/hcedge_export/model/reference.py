@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import msgspec
 import torch
@@ -11,16 +12,13 @@ from hcedge.backends import text_inputs
 from hcedge.errors import DeviceError
 from hcedge.limits import Limits
 from hcedge.machine import cpu_name
-from hcedge.prediction import Output
+from hcedge.prediction import HATEFUL, Output
 from hcedge.preprocessing import LongCaptions, Preprocessing, Preprocessor
 from hcedge.progress import log
 from hcedge.scoring import Scorer
-from hcedge_export.errors import ModelError
 from hcedge_export.model.backbone import Backbone, hash_weights
 from hcedge_export.model.head import Head
 from hcedge_export.model.tokenizer import clip_tokenizer
-
-HATEFUL = Output("hateful")
 
 _BATCH = 16
 
@@ -36,7 +34,7 @@ class Model:
     trained_on: frozenset[str] = frozenset()
     """Content hashes of the images that the head was fitted to."""
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of the weights."""
         return hash_weights(self.head.state_dict(), self.backbone.fingerprint.encode())
@@ -45,9 +43,8 @@ class Model:
         """The same weights with other serving settings."""
         model = self
         if threshold is not None:
-            if not 0 <= threshold <= 1:
-                raise ModelError(f"a threshold is from 0 to 1, not {threshold}")
-            model = replace(model, outputs=tuple(Output(output.name, threshold) for output in self.outputs))
+            outputs = (output if output.auxiliary else Output(output.name, threshold) for output in self.outputs)
+            model = replace(model, outputs=tuple(outputs))
         if long_captions is not None:
             settings = msgspec.structs.replace(self.preprocessing, long_captions=long_captions)
             model = replace(model, preprocessing=settings)

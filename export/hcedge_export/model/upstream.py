@@ -5,19 +5,50 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 import torch
 from torch import Tensor
 
+from hcedge.prediction import HATEFUL, Output
 from hcedge_export.errors import ModelError
-from hcedge_export.model.head import Head, HeadShape
-from hcedge_export.model.reference import HATEFUL, Model, default_preprocessing
+from hcedge_export.model.head import Fusion, Head, HeadShape, fused_width
+from hcedge_export.model.reference import Model, default_preprocessing
 from hcedge_export.model.upstream_towers import Weights, read_towers
 
-# Training-time extras that the served score never reads: unimodal, fine-grained and "super" heads.
-_SIDE_HEADS = re.compile(r"((pre_)?output_(image|text)|output_(pc\d|attack\d|super))(\.\d+)?\.(weight|bias)")
+# Training-time extras that no served score reads: the unimodal heads, and the "super" head over all logits.
+_SIDE_HEADS = re.compile(r"((pre_)?output_(image|text)|output_super)(\.\d+)?\.(weight|bias)")
+
+# The order of upstream's fine-grained heads. None is "no category" or "no attack", which the others already tell.
+_FINE_GRAINED = {
+    "pc": ("disability", "nationality", None, "race", "religion", "sex"),
+    "attack": (None, "contempt", "dehumanizing", "exclusion", "inciting_violence", "inferiority", "mocking", "slurs"),
+}
+_PROPAGANDA = (
+    "Black-and-white Fallacy/Dictatorship",
+    "Name calling/Labeling",
+    "Smears",
+    "Reductio ad hitlerum",
+    "Transfer",
+    "Appeal to fear/prejudice",
+    "Loaded Language",
+    "Slogans",
+    "Causal Oversimplification",
+    "Glittering generalities (Virtue)",
+    "Flag-waving",
+    "Misrepresentation of Someone's Position (Straw Man)",
+    "Exaggeration/Minimisation",
+    "Repetition",
+    "Appeal to (Strong) Emotions",
+    "Doubt",
+    "Obfuscation, Intentional vagueness, Confusion",
+    "Whataboutism",
+    "Thought-terminating cliché",
+    "Presenting Irrelevant Data (Red Herring)",
+    "Appeal to authority",
+    "Bandwagon",
+)
 
 _CAPTION_MODES = {
     "none": "the caption is the meme's own text",
@@ -30,7 +61,7 @@ _CAPTION_MODES = {
 class Assumptions:
     """What a checkpoint's shapes cannot settle. None takes upstream's default."""
 
-    fusion: Literal["align", "cross", "cross_nd"] | None = None
+    fusion: Fusion | None = None
     activation: Literal["quick_gelu", "gelu"] | None = None
     caption_mode: str | None = None
     repair_captions: bool | None = None
@@ -45,7 +76,7 @@ def read_checkpoint(path: Path, assumptions: Assumptions) -> Model:
     activation, repair = assumptions.activation or "quick_gelu", assumptions.repair_captions is not False
     weights = Weights(_load(path), path)
     backbone = read_towers(weights, activation == "quick_gelu", assumptions.image_heads, assumptions.text_heads)
-    head = _read_head(weights, assumptions.fusion)
+    head, outputs = _read_head(weights, assumptions.fusion)
     vision, text = backbone.spec.architecture.vision_cfg, backbone.spec.architecture.text_cfg
     if (head.shape.image_projection[0], head.shape.text_projection[0]) != (vision.width, text.width):
         raise ModelError(f"{path}: the projections do not fit the encoders' widths")
@@ -73,10 +104,12 @@ def read_checkpoint(path: Path, assumptions: Assumptions) -> Model:
     ]
     if assumptions.fusion:
         notes.append(note(assumptions.fusion, f"the fusion is {assumptions.fusion}", "--fusion"))
+    if len(outputs) > 1:
+        notes.append("Assumed: the outputs are in the order of upstream's data sets.")
     if side_heads := sorted({name.split(".")[0] for name in weights.unread}):
         notes.append(f"Left out, because the score does not use them: {', '.join(side_heads)}.")
     preprocessing = msgspec.structs.replace(default_preprocessing(backbone), repair_captions=repair)
-    return Model(backbone, head, preprocessing, (HATEFUL,), tuple(notes))
+    return Model(backbone, head, preprocessing, outputs, tuple(notes))
 
 
 def _load(path: Path) -> dict[str, Tensor]:
@@ -95,32 +128,42 @@ def _load(path: Path) -> dict[str, Tensor]:
     return {str(name): weight for name, weight in weights.items()}
 
 
-def _read_head(weights: Weights, fusion: str | None) -> Head:
+def _read_head(weights: Weights, stated_fusion: str | None) -> tuple[Head, tuple[Output, ...]]:
+    last, outputs = _read_outputs(weights)
     stacks = {
         "image_projection": list(_projection(weights, "image_map")),
         "text_projection": list(_projection(weights, "text_map")),
-        "classifier": [*_sequence(weights, "pre_output", first=1), weights.linear("output")],
+        "classifier": [*_sequence(weights, "pre_output", first=1), last],
     }
     image, text, classifier = ((layers[0][0].shape[1], *(len(w) for w, _ in layers)) for layers in stacks.values())
-    if classifier[-1] != 1:
-        raise ModelError(f"{weights.path} has {classifier[-1]} outputs, and hcedge imports binary classifiers only")
-    fusion = _settle_fusion(weights.path, fusion, dim=image[-1], fused_width=classifier[0])
-    if fusion == "cross_nd":  # zeroing the matrix's diagonal is zeroing the weights that read it
-        weight, bias = stacks["classifier"][0]
-        stacks["classifier"][0] = weight * (1 - torch.eye(image[-1])).flatten(), bias
-    with torch.device("meta"):
-        head = Head(HeadShape("align" if fusion == "align" else "cross", image, text, classifier[1:-1]))
-    state = {
-        f"{stack}.{index}.{part}": tensor
-        for stack, layers in stacks.items()
-        for index, layer in enumerate(layers)
-        for part, tensor in zip(("weight", "bias"), layer, strict=True)
-    }
+    fusion = _settle_fusion(weights, stated_fusion, dim=image[-1], width=classifier[0])
+    layers = {f"{stack}.{index}": layer for stack, layers in stacks.items() for index, layer in enumerate(layers)}
+    if fusion == "cmaf":
+        layers |= {"query": weights.linear("gen_query"), "key": weights.linear("gen_key")}
+    state = {f"{name}.{part}": layer[i] for name, layer in layers.items() for i, part in enumerate(("weight", "bias"))}
+    with torch.device("meta"):  # the checkpoint's own memory-mapped tensors become the weights
+        head = Head(HeadShape(fusion, image, text, classifier[1:-1], len(outputs)))
     try:
         head.load_state_dict(state, assign=True)
     except RuntimeError as error:
         raise ModelError(f"{weights.path}: the head's layers do not fit each other: {error}") from error
-    return head.eval()
+    return head.eval(), outputs
+
+
+def _read_outputs(weights: Weights) -> tuple[tuple[Tensor, Tensor], tuple[Output, ...]]:
+    """The output layer and the fine-grained heads read the same features, so they become one layer."""
+    layers = [weights.linear("output")]
+    if (count := len(layers[0][1])) not in (1, len(_PROPAGANDA)):
+        raise ModelError(f"{weights.path} has {count} outputs, and upstream's models have 1 or {len(_PROPAGANDA)}")
+    outputs = [HATEFUL] if count == 1 else [Output(name) for name in _PROPAGANDA]
+    if "output_pc1.weight" in weights.unread:
+        for group, names in _FINE_GRAINED.items():
+            for number, name in enumerate(names, start=1):
+                layer = weights.linear(f"output_{group}{number}")
+                if name:
+                    layers.append(layer)
+                    outputs.append(Output(f"{group}.{name}", auxiliary=True))
+    return (torch.cat([weight for weight, _ in layers]), torch.cat([bias for _, bias in layers])), tuple(outputs)
 
 
 def _projection(weights: Weights, name: str) -> Iterator[tuple[Tensor, Tensor]]:
@@ -139,16 +182,13 @@ def _sequence(weights: Weights, name: str, first: int) -> Iterator[tuple[Tensor,
         first += 3
 
 
-def _settle_fusion(path: Path, stated: str | None, *, dim: int, fused_width: int) -> str:
-    fitting = [
-        name for name, width in (("align", dim), ("cross", dim**2), ("cross_nd", dim**2)) if width == fused_width
-    ]
+def _settle_fusion(weights: Weights, stated: str | None, *, dim: int, width: int) -> Fusion:
+    attends = "gen_query.weight" in weights.unread
+    fitting: list[Fusion] = [f for f in get_args(Fusion) if fused_width(f, dim) == width and (f == "cmaf") == attends]
     if not fitting:
-        raise ModelError(f"{path} fuses two vectors of {dim} into {fused_width}. hcedge imports align and cross heads")
+        raise ModelError(f"{weights.path} fuses two vectors of {dim} into {width}, as none of upstream's fusions does")
     if stated is None and len(fitting) > 1:
-        raise ModelError(
-            f"{path} has a cross-shaped head, and shapes cannot tell which: give --fusion cross or cross_nd"
-        )
+        raise ModelError(f"shapes cannot tell the fusion of {weights.path}: give --fusion {' or '.join(fitting)}")
     if stated is not None and stated not in fitting:
-        raise ModelError(f"{path} cannot be --fusion {stated}: its shapes are those of {' or '.join(fitting)}")
-    return stated or fitting[0]
+        raise ModelError(f"{weights.path} cannot be --fusion {stated}: its shapes are those of {' or '.join(fitting)}")
+    return fitting[fitting.index(stated) if stated else 0]

@@ -11,7 +11,9 @@ _DAMPING = 0.01
 _PANEL = 64
 
 
-def round_layer(layer: Linear, inputs: Tensor, largest_codes: Sequence[int]) -> list[Int8Linear]:
+def round_layer(
+    layer: Linear, inputs: Tensor, largest_codes: Sequence[int], *, feedback: bool = True
+) -> list[Int8Linear]:
     """One INT8 layer for each bound on the weights' codes, from sample inputs [tokens, channels]."""
     step, zero_point = _input_grid(inputs)
     mean = inputs.mean(dim=0)
@@ -20,11 +22,12 @@ def round_layer(layer: Linear, inputs: Tensor, largest_codes: Sequence[int]) -> 
     peaks = weight.abs().amax(dim=0)
     scales = [_in_fp16(peaks / largest) for largest in largest_codes]
     # Output channels round independently, so all the bounds go through in one pass.
-    codes = round_with_feedback(
-        torch.cat([weight / scale for scale in scales], dim=1),
-        centred.T @ centred / len(inputs),
-        torch.tensor(largest_codes, device=inputs.device).repeat_interleave(len(peaks)).float(),
-    )
+    codes = torch.cat([weight / scale for scale in scales], dim=1)
+    bounds = torch.tensor(largest_codes, device=inputs.device).repeat_interleave(len(peaks)).float()
+    if feedback:
+        codes = round_with_feedback(codes, centred.T @ centred / len(inputs), bounds)
+    else:
+        codes = codes.round().clamp(-bounds, bounds)
     return [
         Int8Linear(
             layer.weight,

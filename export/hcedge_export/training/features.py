@@ -29,6 +29,7 @@ from hcedge_export.model.backbone import Backbone, named_architecture
 from hcedge_export.model.reference import TorchTowers, best_device
 from hcedge_export.tower import describe_towers
 from hcedge_export.training.cache import FeatureCache
+from hcedge_export.training.splitting import Content
 
 _Inputs = TypeVar("_Inputs", Pixels, list[Tokens])
 
@@ -38,7 +39,7 @@ _QUICK_BACKBONE = "ViT-B-32"
 
 @dataclass(frozen=True)
 class Example:
-    image_hash: str
+    content: Content
     features: Features
 
 
@@ -51,6 +52,11 @@ class _Keyed:
     windows: list[Tokens]
     image_key: str
     text_key: str
+
+    @property
+    def content(self) -> Content:
+        empty = len(self.windows[0]) == 2
+        return Content(self.image_hash, "" if empty else hashlib.sha256(repr(self.windows).encode()).hexdigest())
 
 
 def extract_features(
@@ -75,7 +81,7 @@ class _Extractor:
 
         def result(row: _Keyed) -> Example | Failure:
             features = self._cached(row)
-            return Example(row.image_hash, features) if features else Failure(row.meme.id, errors[row.image_key])
+            return Example(row.content, features) if features else Failure(row.meme.id, errors[row.image_key])
 
         return [result(row) if isinstance(row, _Keyed) else row for row in rows]
 

@@ -21,7 +21,9 @@ class Platt:
 
         The slope is an exponential, so calibration never turns the ranking over.
         """
-        logits, truth = logits.double(), truth.double()
+        logits, truth = logits[~truth.isnan()].double(), truth[~truth.isnan()].double()
+        if not len(truth):
+            return cls(1, 0, 0)
         positives, negatives = truth.sum(), (1 - truth).sum()
         targets = torch.where(truth > 0, (positives + 1) / (positives + 2), 1 / (negatives + 2))
         centre, spread = logits.mean(), logits.std(correction=0).clamp(min=1e-6)

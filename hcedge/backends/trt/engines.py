@@ -1,7 +1,6 @@
 """Engines on disk. They are tied to a GPU and a TensorRT version, so they live in a cache and not in the bundle."""
 
 import hashlib
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from filelock import FileLock
 from hcedge.backends import EngineOptions
 from hcedge.backends.trt.library import Library, Profile
 from hcedge.bundle import Bundle, Variant
+from hcedge.files import write_whole
 from hcedge.machine import cache_folder
 from hcedge.progress import log
 
@@ -70,7 +70,7 @@ class Engine:
         cause = "The cached one is damaged or foreign" if self.path.exists() else "This is done once"
         log.warning("Building a %s engine for %s, which can take minutes. %s", self.library.name, self.graph, cause)
         plan = bytes(self.library.build(self.graph, self.profile, self.workspace_megabytes))
-        _write_whole(self.path, plan)
+        write_whole(self.path, plan)
         self._write_record(_Record(self.built_for, hashlib.sha256(plan).hexdigest(), verified=False))
         return plan
 
@@ -88,7 +88,7 @@ class Engine:
             return None
 
     def _write_record(self, record: _Record) -> None:
-        _write_whole(self.path.with_suffix(".json"), msgspec.json.encode(record))
+        write_whole(self.path.with_suffix(".json"), msgspec.json.encode(record))
 
 
 def variant_engines(
@@ -123,15 +123,3 @@ def variant_engines(
         )
         for name, graph in variant.graphs.items()
     }
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f"{path.name}.partial")  # the lock makes the name ours
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,0 +1,37 @@
+"""The INT8 form of a large cross head, whose one product would otherwise outweigh both towers."""
+
+import torch
+
+from hcedge.progress import progress
+from hcedge_export.model.head import Head
+from hcedge_export.model.reference import Model
+from hcedge_export.quantize.forward import Sample
+from hcedge_export.quantize.rounding import round_layer
+from hcedge_export.tower import Int8Linear, Linear
+
+CROSS_LAYER = "head.cross"
+LARGE_HEAD_WEIGHTS = 1 << 24
+
+_COLUMNS_AT_ONCE = 1 << 14
+
+
+def is_large_cross(head: Head) -> bool:
+    return head.shape.is_cross and head.cross_weights()[0].numel() >= LARGE_HEAD_WEIGHTS
+
+
+@torch.no_grad()
+def quantize_cross(model: Model, sample: Sample, largest_code: int) -> Int8Linear:
+    """Round the [n, m * n] product a few columns at a time, so that the float weights stay on disk.
+
+    There is one input for each meme, too few to estimate a covariance, so the rounding is to nearest.
+    """
+    features = model.reference().backend.encode(sample.pixels[:1], sample.windows)
+    text = model.head.project(*map(torch.tensor, features))[1]
+    weight = model.head.cross_weights()[0].T
+    layer = Linear(weight, torch.zeros(weight.shape[1]))
+    codes, scales, bias = torch.empty(weight.shape, dtype=torch.int8), layer.bias.clone(), layer.bias.clone()
+    for start in progress(range(0, len(bias), _COLUMNS_AT_ONCE), "Rounding the cross head", unit="part"):
+        columns = slice(start, start + _COLUMNS_AT_ONCE)
+        (part,) = round_layer(layer.columns(columns), text, [largest_code], feedback=False)
+        codes[:, columns], scales[columns], bias[columns] = part.codes, part.scales, part.code_bias
+    return Int8Linear(weight, layer.bias, part.step, part.zero_point, codes, scales, bias)

@@ -1,0 +1,118 @@
+"""The commands that measure a bundle. Given bundles and saved scores, they need no torch."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hcedge.cli import options
+from hcedge.cli.scorers import open_scorer
+from hcedge.files import check_free, write_whole
+from hcedge.limits import Limits
+
+if TYPE_CHECKING:
+    from hcedge.manifests import Columns
+
+
+@click.command("eval")
+@click.argument("bundle", type=options.EXISTING)
+@click.argument("memes", type=options.EXISTING, nargs=-1, required=True)
+@click.option("--slice", "slices", multiple=True, metavar="COLUMN", help="Also give figures for each value of this.")
+@click.option("--against", type=options.EXISTING, metavar="OLD", help="An older bundle or model to compare with.")
+@click.option("--submission", type=options.NEW, metavar="FILE.csv", help="Also write the challenge's id,proba,label.")
+@options.as_json
+@options.page
+@options.device
+@options.columns
+@options.limits
+@options.long_captions
+@options.checkpoint
+def evaluate(
+    bundle: Path,
+    memes: tuple[Path, ...],
+    slices: tuple[str, ...],
+    against: Path | None,
+    submission: Path | None,
+    as_json: bool,
+    page: options.Page,
+    columns: Columns,
+    **model: Any,
+) -> None:
+    """Measure accuracy, F1, AUROC and more on labelled memes, for each manifest and pooled.
+
+    BUNDLE may also be a model folder or an upstream checkpoint, which then runs in PyTorch.
+    """
+    from hcedge import evaluation, results
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+    from hcedge.pages.reports import evaluation_page
+
+    if submission:
+        check_free(submission, overwrite=page.overwrite)
+    with (
+        open_scorer(bundle, **model) as scorer,
+        open_scorer(against, model["device"], {}, None, model["limits"]) if against else nullcontext() as old,
+    ):
+        study = evaluation.study(scorer, *(Manifest(path, columns) for path in memes), slices=slices, against=old)
+    report = study.evaluation
+    (reports.print_json if as_json else reports.print_evaluation)(report)
+    page.write(partial(evaluation_page, study), model["limits"])
+    if submission:
+        layout = results.Challenge()
+        write_whole(submission, "\n".join([layout.header, *map(layout.line, study.rows()), ""]).encode())
+    reports.finish(list(dict.fromkeys(report.failures + (report.against.failures if report.against else []))))
+
+
+@click.command()
+@click.argument("bundle", type=options.EXISTING)
+@click.argument("memes", type=options.EXISTING)
+@click.option(
+    "--reference",
+    type=options.EXISTING,
+    required=True,
+    help="The model, or its scores as saved by `hcedge predict MODEL MEMES -o FILE`. Scores need no torch.",
+)
+@options.as_json
+@options.page
+@options.device
+@options.columns
+@options.limits
+@options.checkpoint
+def parity(
+    bundle: Path,
+    memes: Path,
+    reference: Path,
+    as_json: bool,
+    page: options.Page,
+    device: dict[str, Any],
+    columns: Columns,
+    limits: Limits,
+    checkpoint: dict[str, Any],
+) -> None:
+    """Check that a variant gives the PyTorch reference's answers on these memes."""
+    from hcedge.bundle import is_model
+    from hcedge.classifier import Classifier
+    from hcedge.cli import reports
+    from hcedge.manifests import Manifest
+    from hcedge.pages.reports import parity_page
+    from hcedge.parity import compare
+
+    manifest = Manifest(memes, columns)
+    with Classifier(bundle, **device, limits=limits) as classifier:
+        if is_model(reference):
+            from hcedge_export import Assumptions
+            from hcedge_export.checking import reference_for
+
+            study = compare(classifier, manifest, reference_for(classifier, reference, Assumptions(**checkpoint)))
+        else:
+            study = compare(classifier, manifest, reference)
+    (reports.print_json if as_json else reports.print_parity)(study.report)
+    page.write(partial(parity_page, study), limits)
+    reports.finish(study.report.failures, passed=study.report.passed)
+
+
+COMMANDS = (evaluate, parity)

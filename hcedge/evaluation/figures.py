@@ -1,0 +1,100 @@
+"""The figures of one set of scored memes."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from hcedge import metrics
+from hcedge.arrays import Flags, Floats, Integers
+from hcedge.intervals import Interval, bootstrap
+from hcedge.metrics import Confusion
+from hcedge.prediction import Output
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Labels and scores [memes, main outputs]."""
+
+    outputs: tuple[Output, ...]
+    truth: Flags
+    scores: Floats
+
+    @property
+    def thresholds(self) -> Floats:
+        return np.array([output.threshold for output in self.outputs])
+
+    @property
+    def flagged(self) -> Flags:
+        return self.scores >= self.thresholds
+
+    @property
+    def right(self) -> Flags:
+        return np.asarray(np.all(self.flagged == self.truth, axis=1))
+
+    def where(self, rows: Flags | Integers) -> "Scored":
+        return Scored(self.outputs, self.truth[rows], self.scores[rows])
+
+    def summary(self) -> dict[str, float | None]:
+        return metrics.summary(self.truth, self.scores, self.thresholds)
+
+    def majority(self) -> "Scored":
+        """The baseline that gives every meme the commoner answer."""
+        answers = np.broadcast_to(self.truth.mean(axis=0) > 0.5, self.truth.shape)
+        return Scored(tuple(Output(output.name) for output in self.outputs), self.truth, answers.astype(float))
+
+
+class ClassFigures(msgspec.Struct):
+    name: str
+    support: int
+    precision: float
+    recall: float
+    f1: float
+
+
+class Figures(msgspec.Struct, kw_only=True):
+    rows: int
+    """The memes that were scored. The metrics cover only these."""
+    accuracy: float
+    weighted_f1: float
+    macro_f1: float
+    micro_f1: float | None = None
+    """Multi-label only."""
+    auroc: float | None
+    average_precision: float | None
+    intervals: dict[str, Interval]
+    """95% bootstrap intervals of the metrics above."""
+    classes: list[ClassFigures]
+    confusion: Confusion
+    """For multi-label, summed over the labels."""
+
+
+class Difference(msgspec.Struct):
+    new: float
+    old: float
+    difference: float
+    interval: Interval
+
+
+def figures(scored: Scored) -> Figures:
+    names = [output.name for output in scored.outputs]
+    names = names if len(names) > 1 else [f"not {names[0]}", names[0]]
+    counts = metrics.classes(scored.truth, scored.flagged)
+    return Figures(
+        rows=len(scored.truth),
+        **scored.summary(),  # type: ignore[arg-type]
+        intervals=bootstrap(lambda rows: scored.where(rows).summary(), len(scored.truth)),
+        classes=[ClassFigures(n, c.support, c.precision, c.recall, c.f1) for n, c in zip(names, counts, strict=True)],
+        confusion=Confusion.count(scored.truth, scored.flagged),
+    )
+
+
+def differences(new: Scored, old: Scored) -> dict[str, Difference]:
+    """Both models get the same resamples, so the luck of the draw cancels."""
+
+    def pairs(rows: Integers) -> dict[str, tuple[float, float]]:
+        ours, theirs = new.where(rows).summary(), old.where(rows).summary()
+        return {name: (a, b) for name, a in ours.items() if a is not None and (b := theirs[name]) is not None}
+
+    intervals = bootstrap(lambda rows: {name: a - b for name, (a, b) in pairs(rows).items()}, len(new.truth))
+    return {name: Difference(a, b, a - b, intervals[name]) for name, (a, b) in pairs(np.arange(len(new.truth))).items()}

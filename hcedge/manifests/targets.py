@@ -1,0 +1,69 @@
+"""From manifests' labels to a model's outputs, and to a table of the right answers for those outputs."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from hcedge.arrays import Flags, Floats
+from hcedge.errors import ManifestError
+from hcedge.manifests import Manifest, Meme
+from hcedge.manifests.labels import is_binary_name
+from hcedge.prediction import HATEFUL, Output, main_outputs
+
+# The Hateful Memes fine-grained files: protected category and attack type.
+_AUXILIARY_COLUMNS = {"gold_pc": "pc", "gold_attack": "attack"}
+
+
+def discover_outputs(manifests: Sequence[Manifest]) -> tuple[Output, ...]:
+    """Labels that are lists of names make a multi-label model. Fine-grained columns add auxiliary outputs."""
+    names: set[str] = set()
+    auxiliary: set[str] = set()
+    for manifest in manifests:
+        for meme in manifest:
+            if isinstance(meme.label, list) and not manifest.columns.positive:
+                names.update(map(str, meme.label))
+            for column in _AUXILIARY_COLUMNS:
+                auxiliary.update(_auxiliary_names(manifest, meme, column) or ())
+    if all(map(is_binary_name, names)):
+        main = [HATEFUL]
+    elif len(names) == 1:
+        raise ManifestError(f"the only label is {names.pop()!r}: for a model with one output, label memes 0 or 1")
+    else:
+        main = [Output(name) for name in sorted(names)]
+    return (*main, *(Output(name, auxiliary=True) for name in sorted(auxiliary)))
+
+
+def main_truth(manifest: Manifest, outputs: Iterable[Output]) -> Flags:
+    """[memes, main outputs]"""
+    names = [output.name for output in main_outputs(outputs)]
+    if len(names) == 1:
+        return manifest.truth()[:, None]
+    truth = np.zeros((len(manifest), len(names)), bool)
+    for row, meme in zip(truth, manifest, strict=True):
+        if not isinstance(meme.label, list):
+            raise ManifestError(f"{manifest.where(meme)}: a multi-label model needs a list of label names")
+        if unknown := [name for name in map(str, meme.label) if name not in names]:
+            raise ManifestError(f"{manifest.where(meme)}: the model has no label {unknown[0]!r}, only {names}")
+        row[[names.index(str(name)) for name in meme.label]] = True
+    return truth
+
+
+def full_truth(manifest: Manifest, outputs: Sequence[Output]) -> Floats:
+    """[memes, outputs] as 0 and 1, with NaN where a meme lacks a fine-grained column."""
+    main = main_truth(manifest, outputs)
+    truth = np.full((len(main), len(outputs)), np.nan, np.float32)
+    truth[:, : main.shape[1]] = main
+    for row, meme in zip(truth, manifest, strict=True):
+        for column, prefix in _AUXILIARY_COLUMNS.items():
+            if (present := _auxiliary_names(manifest, meme, column)) is not None:
+                for index, output in enumerate(outputs):
+                    if output.auxiliary and output.name.startswith(f"{prefix}."):
+                        row[index] = output.name in present
+    return truth
+
+
+def _auxiliary_names(manifest: Manifest, meme: Meme, column: str) -> list[str] | None:
+    values, prefix = meme.fields.get(column), _AUXILIARY_COLUMNS[column]
+    if values is not None and not isinstance(values, list):
+        raise ManifestError(f"{manifest.where(meme)}: {column} must be a JSON list of names")
+    return None if values is None else [f"{prefix}.{name}" for name in values if name != f"{prefix}_empty"]
