@@ -1,7 +1,6 @@
 """From a file, bytes, PIL image or array to the upright RGB frames that a viewer sees."""
 
 import hashlib
-import io
 import os
 import stat
 from collections.abc import Iterator
@@ -12,7 +11,8 @@ import numpy as np
 import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from hcedge.arrays import Floats, Pixels
+from hcedge.animations import WatchedFile, sampled_frames
+from hcedge.arrays import Pixels
 from hcedge.errors import InputError
 from hcedge.limits import Limits
 
@@ -22,7 +22,6 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Im
 DECODING_VERSION = 1
 
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIF")
-_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # viewers show only the first page of the others
 _MID_GREY = (128, 128, 128)  # white and black lettering both stay visible on it
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -67,8 +66,11 @@ def is_image(path: Path) -> bool:
     return False
 
 
-def frames(source: ImageSource, limits: Limits) -> Iterator[tuple[int, Image.Image]]:
-    """The frames to score, in RGB at full size, each with its number. One is valid until the next is asked for."""
+def frames(source: ImageSource, limits: Limits, windows: int = 1) -> Iterator[tuple[int, Image.Image]]:
+    """The frames to score, in RGB at full size, each with its number. One is valid until the next is asked for.
+
+    `windows` is how many caption windows each frame will be paired with.
+    """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
         raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
     with _as_input_error():
@@ -76,14 +78,10 @@ def frames(source: ImageSource, limits: Limits) -> Iterator[tuple[int, Image.Ima
         if 0 in image.size:
             raise InputError("the image has no pixels")
         limits.check(megapixels=image.width * image.height / 1e6)
-        if image.format not in _ANIMATED_FORMATS or not getattr(image, "is_animated", False):
-            yield 0, _as_seen(image)
-            return
         position = image.tell()
-        for number in _sample_frames(_durations(image, limits), limits.frames):
-            image.seek(number)
+        for number in sampled_frames(image, limits, windows):
             yield number, _as_seen(image)
-        if image is source:
+        if image is source and image.tell() != position:
             image.seek(position)
 
 
@@ -100,6 +98,8 @@ def _as_input_error() -> Iterator[None]:
         raise
     except UnidentifiedImageError as error:
         raise InputError(f"not a readable image: hcedge reads {', '.join(_FORMATS)}") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"the image is far past the limit of megapixels. Pillow says: {error}") from error
     except Exception as error:  # Pillow's decoders raise a dozen types on damaged files
         raise InputError(f"cannot decode the image: {error}") from error
 
@@ -114,34 +114,11 @@ def _open(source: ImageSource, limits: Limits) -> Image.Image:
         return Image.fromarray(source)
     data = read_file(source, limits) if isinstance(source, str | os.PathLike) else source
     limits.check(file_megabytes=len(data) / 1e6)
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
-
-
-def _durations(animation: Image.Image, limits: Limits) -> Floats:
-    """How many milliseconds each frame is on screen."""
-    count: int = animation.n_frames  # type: ignore[attr-defined]
-    limits.check(decoded_frames=count, decoded_megapixels=count * animation.width * animation.height / 1e6)
-    durations = np.ones(count)
-    if count > limits.frames:
-        for number in range(count):
-            animation.seek(number)
-            animation.load()
-            stated = animation.info.get("duration", 0)
-            durations[number] = stated if stated > 10 else 100  # as browsers play them
-    return durations
-
-
-def _sample_frames(durations: Floats, count: int) -> list[int]:
-    """The first frame, which previews show, and `count - 1` more at even steps of the running time.
-
-    A frame that is on screen for several steps gives up its spare turns to the frames not yet taken.
-    """
-    waiting = durations.copy()
-    waiting[0] = 0
-    while (wanted := count - np.count_nonzero(waiting == 0)) > 0 and waiting.any():
-        moments = (np.arange(wanted) + 0.5) / wanted * waiting.sum()
-        waiting[np.searchsorted(waiting.cumsum(), moments)] = 0
-    return [int(number) for number in np.flatnonzero(waiting == 0)]
+    file = WatchedFile(data)
+    image = Image.open(file, formats=_FORMATS)
+    if image.format == "GIF":
+        file.watch(image, limits)
+    return image
 
 
 def _as_seen(image: Image.Image) -> Image.Image:

@@ -32,5 +32,5 @@ class Limits:
             if amount > (limit := getattr(self, name)):
                 what = name.replace("_", " ")
                 raise InputError(
-                    f"{amount:g} {what} is past the limit of {limit:g} (raise the limit {name} to allow it)"
+                    f"{amount:.10g} {what} is past the limit of {limit:g} (raise the limit {name} to allow it)"
                 )

@@ -48,14 +48,14 @@ class Preprocessor:
         if caption is None:
             caption = ocr_text = self.read_caption(image)
         windows = self.windows(caption)
-        numbers, pixels = self.frames(image)
-        self.limits.check(views=len(numbers) * len(windows))
+        numbers, pixels = self.frames(image, len(windows))
         return Views(pixels, numbers, windows, ocr_text)
 
-    def frames(self, image: ImageSource) -> tuple[list[int], Pixels]:
+    def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
         """The numbers and pixels of the frames to score."""
         size = self.settings.image_size
-        squashed = {number: images.squash(frame, size) for number, frame in images.frames(image, self.limits)}
+        frames = images.frames(image, self.limits, windows)
+        squashed = {number: images.squash(frame, size) for number, frame in frames}
         return list(squashed), np.stack(list(squashed.values()))
 
     def read_caption(self, image: ImageSource) -> str:

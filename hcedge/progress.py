@@ -19,8 +19,8 @@ def progress(items: Iterable[_Item], task: str, *, total: int | None = None, uni
     if not log.isEnabledFor(logging.INFO):
         return items
     if sys.stderr.isatty():
-        # Results come in batches, so the mean rate gives the steadier estimate.
-        return tqdm(items, desc=task, total=total, unit=unit, smoothing=0, leave=False)
+        # Results come in batches, so every item is drawn, and the estimate comes from the mean rate.
+        return tqdm(items, desc=task, total=total, unit=unit, smoothing=0, mininterval=0, miniters=1, leave=False)
     return _logged(items, task, len(items) if isinstance(items, Sized) else total, unit)
 
 
@@ -28,9 +28,10 @@ def _logged(items: Iterable[_Item], task: str, total: int | None, unit: str) -> 
     """A line tells of the moment before the latest wait: items come in batches, and that is when one was complete."""
     started, elapsed, due = time.monotonic(), 0.0, 5.0
     for done, item in enumerate(items):
-        if done and time.monotonic() - started > due:
+        now = time.monotonic() - started
+        if done and now > due and now - elapsed > elapsed / done / 2:
             log.info("%s", tqdm.format_meter(done, total or 0, elapsed, ncols=0, prefix=task, unit=unit))
-            due = time.monotonic() - started + 20
+            due = now + 20
         yield item
         elapsed = time.monotonic() - started
 

@@ -6,9 +6,34 @@ from PIL import Image
 from torch import nn
 from transformers import CLIPImageProcessor, CLIPTextConfig, CLIPTextModel, CLIPVisionConfig, CLIPVisionModel
 
+from hcedge_export.model.backbone import load_backbone
 from tests.tiny import randomise_vectors
 
 TINY = {"hidden_size": 128, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def transformers_names(weights):
+    """open_clip's weights under upstream's names, written out apart from the importer's own table."""
+    renames = [
+        ("visual.transformer.resblocks", "image_encoder.encoder.layers"),
+        ("transformer.resblocks", "text_encoder.encoder.layers"),
+        ("visual.class_embedding", "image_encoder.embeddings.class_embedding"),
+        ("visual.conv1", "image_encoder.embeddings.patch_embedding"),
+        ("visual.positional_embedding", "image_encoder.embeddings.position_embedding.weight"),
+        ("positional_embedding", "text_encoder.embeddings.position_embedding.weight"),
+        ("token_embedding", "text_encoder.embeddings.token_embedding"),
+        ("visual.ln_pre", "image_encoder.pre_layrnorm"),
+        ("visual.ln_post", "image_encoder.post_layernorm"),
+        ("ln_final", "text_encoder.final_layer_norm"),
+        *((".ln_", ".layer_norm"), (".attn.", ".self_attn."), ("c_fc", "fc1"), ("c_proj", "fc2")),
+    ]
+    for name, weight in weights.items():
+        for old, new in renames:
+            name = name.replace(old, new)
+        if "in_proj_" in name:
+            yield from zip((name.replace("in_proj_", f"{x}_proj.") for x in "qkv"), weight.chunk(3), strict=True)
+        else:
+            yield name, weight
 
 
 class Upstream(nn.Module):
@@ -46,6 +71,21 @@ class Upstream(nn.Module):
         for layer in (*self.pre_output[1::3], self.output):
             nn.init.normal_(layer.weight)  # large enough for the scores to spread
         self.eval()
+
+    @classmethod
+    def around(cls, backbone, **head):
+        """With OpenAI's weights in its encoders."""
+        backbone = load_backbone(backbone)
+        vision, text = backbone.spec.architecture.vision_cfg, backbone.spec.architecture.text_cfg
+
+        def shape(tower):
+            sizes = (tower.width, 4 * tower.width, tower.layers, tower.width // 64)
+            return dict(zip(TINY, sizes, strict=True))
+
+        patches = {"image_size": vision.image_size, "patch_size": vision.patch_size}
+        upstream = cls(vision=shape(vision) | patches, text=shape(text), **head)
+        upstream.load_state_dict(upstream.state_dict() | dict(transformers_names(backbone.clip.state_dict())))
+        return upstream
 
     def save(self, path, **extra_weights):
         torch.save(

@@ -3,6 +3,7 @@
 The library is imported inside the commands, so that `--help` is instant and the runtime never loads torch.
 """
 
+import io
 import logging
 import os
 import signal
@@ -48,6 +49,8 @@ def main(quiet: bool) -> None:
     log = logging.getLogger("hcedge")
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.WARNING if quiet else logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # results are UTF-8, whatever the locale
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is cleared

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,14 +59,15 @@ def named_numbers(option: str, assignments: tuple[str, ...], names: list[str]) -
 def _limits(assignments: tuple[str, ...]) -> Limits:
     from PIL import Image
 
-    Image.MAX_IMAGE_PIXELS = None  # this process is ours, so hcedge's limit is the only one
     kinds: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Limits)}
+    numbers = named_numbers("--limit", assignments, list(kinds))
     try:
-        return Limits(
-            **{name: kinds[name](n) for name, n in named_numbers("--limit", assignments, list(kinds)).items()}
-        )
+        limits = Limits(**{name: kinds[name](number) for name, number in numbers.items()})
+        Image.MAX_IMAGE_PIXELS = int(limits.megapixels * 1e6)  # this process is ours, so Pillow's limit follows ours
     except (ValueError, OverflowError) as error:
         raise click.BadParameter(str(error), param_hint="--limit") from None
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    return limits
 
 
 def _columns(**names: Any) -> Columns:

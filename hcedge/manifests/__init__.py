@@ -1,6 +1,7 @@
 """Lists of memes: a manifest file or a folder of images."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -13,6 +14,7 @@ from hcedge.arrays import Flags
 from hcedge.errors import ManifestError
 from hcedge.manifests.labels import LabelReader
 from hcedge.manifests.records import Record, column_key, read_records
+from hcedge.progress import log
 
 _USUAL_COLUMNS = {
     "image": ("img", "image", "file_name", "image_path", "img_path", "image_name"),
@@ -90,10 +92,12 @@ class Manifest:
 
     @cached_property
     def _count(self) -> int:
-        count = sum(1 for _ in iter(self))
-        if not count:
+        captioned = Counter(meme.caption is not None for meme in self)
+        if not captioned:
             raise ManifestError(f"{self.path} lists no memes")
-        return count
+        if self.path.is_file() and not captioned[True]:
+            log.warning("%s has no captions, so OCR reads them. If it has, name them with --caption-column", self.path)
+        return captioned.total()
 
     def _folder_memes(self, folder: Path) -> Iterator[Meme]:
         for path in sorted(folder.iterdir()):

@@ -3,15 +3,18 @@
 from collections.abc import Collection
 
 _BINARY = {
-    **dict.fromkeys(("1", "1.0", "1.00", "1,0", "1,00", "true", "yes", "hateful"), True),
-    **dict.fromkeys(
-        ("0", "0.0", "0.00", "0,0", "0,00", "false", "no", "not_hateful", "not hateful", "non-hateful"), False
-    ),
+    **dict.fromkeys(("1", "true", "yes", "hateful"), True),
+    **dict.fromkeys(("0", "false", "no", "not_hateful", "not hateful", "non-hateful"), False),
 }
 
 
 def _normal(value: object) -> str:
-    return " ".join(str(value).split()).casefold()
+    """One spelling for each name, and for each number: 1.0, 1,00 and 1E+00 are 1."""
+    name = " ".join(str(value).split()).casefold()
+    try:
+        return f"{float(name.replace(',', '.')):g}"
+    except ValueError:
+        return name
 
 
 def is_binary_name(value: object) -> bool:

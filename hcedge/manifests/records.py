@@ -32,7 +32,7 @@ def read_records(path: Path, header_keys: Collection[str]) -> Iterator[tuple[int
         with path.open(encoding="utf-8-sig", newline="") as file:
             start = file.read(_CHUNK)
             file.seek(0)
-            if "\0" in start:
+            if "\0" in start[:4]:  # UTF-16 of plain letters is valid UTF-8
                 raise UnicodeError
             is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', start)
             yield from _json_records(path, file) if is_json else _table_records(path, file, header_keys)

@@ -4,53 +4,16 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 
 from hcedge import Classifier, Manifest
 from hcedge_export import check_parity, export, load_model, train
-from hcedge_export.model.backbone import load_backbone
 from tests.upstream import Upstream
 
 pytestmark = pytest.mark.real_weights
 
 
-def transformers_names(weights):
-    """open_clip's weights under upstream's names, written out apart from the importer's own table."""
-    renames = [
-        ("visual.transformer.resblocks", "image_encoder.encoder.layers"),
-        ("transformer.resblocks", "text_encoder.encoder.layers"),
-        ("visual.class_embedding", "image_encoder.embeddings.class_embedding"),
-        ("visual.conv1", "image_encoder.embeddings.patch_embedding"),
-        ("visual.positional_embedding", "image_encoder.embeddings.position_embedding.weight"),
-        ("positional_embedding", "text_encoder.embeddings.position_embedding.weight"),
-        ("token_embedding", "text_encoder.embeddings.token_embedding"),
-        ("visual.ln_pre", "image_encoder.pre_layrnorm"),
-        ("visual.ln_post", "image_encoder.post_layernorm"),
-        ("ln_final", "text_encoder.final_layer_norm"),
-        *((".ln_", ".layer_norm"), (".attn.", ".self_attn."), ("c_fc", "fc1"), ("c_proj", "fc2")),
-    ]
-    for name, weight in weights.items():
-        for old, new in renames:
-            name = name.replace(old, new)
-        if "in_proj_" in name:
-            yield from zip((name.replace("in_proj_", f"{x}_proj.") for x in "qkv"), weight.chunk(3), strict=True)
-        else:
-            yield name, weight
-
-
 def test_an_upstream_checkpoint_gives_transformers_scores(data, tmp_path):
-    def shape(width):
-        return {
-            "hidden_size": width,
-            "intermediate_size": 4 * width,
-            "num_hidden_layers": 12,
-            "num_attention_heads": width // 64,
-        }
-
-    upstream = Upstream(dim=64, vision=shape(768) | {"image_size": 224, "patch_size": 32}, text=shape(512))
-    weights = dict(transformers_names(load_backbone("ViT-B-32").clip.state_dict()))
-    upstream.load_state_dict(upstream.state_dict() | weights)
-    torch.nn.init.normal_(upstream.output.weight)
+    upstream = Upstream.around("ViT-B-32", dim=64)
     export(upstream.save(tmp_path / "model.ckpt"), tmp_path / "bundle", precisions=["fp32"], long_captions="truncate")
     memes = list(Manifest(data / "harm-c" / "dev.jsonl"))[:48]
     results = Classifier(tmp_path / "bundle").predict_many((meme.image, meme.caption) for meme in memes)

@@ -151,3 +151,16 @@ def test_a_pipe_is_refused_without_waiting(tmp_path):
 def test_each_limit_refuses_by_name(limit):
     with pytest.raises(InputError, match=next(iter(limit))):
         seen(animation([50] * 10), **limit)
+
+
+def test_a_gif_is_refused_before_all_its_frames_are_counted():
+    with pytest.raises(InputError, match=r"^6 decoded frames is past"):
+        seen(animation([50] * 40), decoded_frames=5)
+
+
+def test_a_gif_cannot_outgrow_the_limit_in_a_later_frame():
+    data = encoded(Image.new("P", (4, 4)), "GIF")
+    frame = data[data.index(b",\0\0\0\0") : -1]
+    far_off = b"," + (3000).to_bytes(2, "little") * 2 + frame[5:]
+    with pytest.raises(InputError, match="megapixels is past"):
+        seen(data[:-1] + far_off + b";", megapixels=1)

@@ -33,6 +33,7 @@ FORMS = {
     "indented.json": json.dumps(ROWS, indent=2),
     "words.jsonl": LINES.replace('"label": 1', '"label": true').replace('"label": 0', '"label": "False"'),
     "decimals.jsonl": LINES.replace('"label": 1', '"label": 1.0'),
+    "exponents.csv": table().replace(",1\r", ",1E+00\r").replace(",0\r", ',"0,00"\r'),
     "backslashes.jsonl": LINES.replace("img/", "img\\\\"),
     "plain.csv": table(),
     "semicolons.csv": "\ufeffsep=;\r\n" + table(";"),

@@ -116,7 +116,7 @@ class _Extractor:
         for done, row in enumerate(progress(pending, "Features"), start=1):
             try:
                 if row.image_key not in frames and self.cache.get(row.image_key) is None:
-                    frames[row.image_key] = self.preprocessor.frames(row.meme.image)[1]
+                    frames[row.image_key] = self.preprocessor.frames(row.meme.image, len(row.windows))[1]
                 if self.cache.get(row.text_key) is None:
                     windows[row.text_key] = row.windows
             except InputError as error:
