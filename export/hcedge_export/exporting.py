@@ -90,8 +90,7 @@ def export(
         preprocessor = model.preprocessor(limits)
         selection = select_memes(data, check, model, preprocessor, Path(scratch))
         recipes, problems = _drop_unprovable(recipes, selection, insisted="int8" in precisions)
-        if point and point.kind != "fixed" and selection.truth is None:
-            raise ExportError(f"--threshold {threshold} is chosen on labelled memes: give them with --check")
+        _check_labels(point, selection)
         reference = model.reference(limits)
         expected = run_memes(reference, selection.check, len(selection.check), keep_features=True)
         model = _settle_threshold(model, selection, expected, point)
@@ -129,6 +128,11 @@ def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: b
     if not insisted:
         log.log(logging.INFO if selection.checked_on == "generated probes" else logging.WARNING, reason)
     return floats, [reason] if insisted else []
+
+
+def _check_labels(point: OperatingPoint | None, selection: Selection) -> None:
+    if point and point.kind != "fixed" and selection.truth is None:
+        raise ExportError(f"a threshold by {point.kind} is chosen on labelled memes: give them with --check")
 
 
 def _settle_threshold(model: Model, selection: Selection, expected: Run, point: OperatingPoint | None) -> Model:

@@ -114,7 +114,7 @@ def _read(manifests: Sequence[Manifest], scorer: Scorer, against: Scorer | None)
     names = [[output.name for output in main_outputs(model.outputs)] for model in (scorer, against or scorer)]
     if names[0] != names[1]:
         raise HcedgeError(f"the two models have different labels, so they cannot be compared: {names[0]}, {names[1]}")
-    truth = np.concatenate([main_truth(manifest, scorer.outputs) for manifest in manifests if len(manifest)])
+    truth = np.concatenate([main_truth(manifest, scorer.outputs) for manifest in manifests])
     if truth.all() or not truth.any():
         log.warning("These memes are all of one class, so they have no AUROC, and F1 says little")
     return [meme for manifest in manifests for meme in manifest], truth

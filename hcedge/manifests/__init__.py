@@ -85,7 +85,7 @@ class Manifest:
             except ValueError as error:
                 raise ManifestError(f"{self.where(meme)}: {error}") from error
 
-        return np.fromiter(map(read, self), bool)
+        return np.fromiter(map(read, self), bool, len(self))
 
     def where(self, meme: Meme) -> str:
         return f"{self.path}, line {meme.line}" if meme.line else str(meme.image)
