@@ -12,7 +12,7 @@ tensorrt-10 := tensorrt-cu12-bindings==10.3.0
 tensorrt-11 := tensorrt-cu13-bindings==11.*
 cuda-12 := cuda-bindings==12.*
 
-.PHONY: demo test test-gpu
+.PHONY: demo test test-install test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/hcedge demo --overwrite
@@ -22,6 +22,15 @@ test: $(VENV)/.installed-test $(BINDINGS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+	$(MAKE) test-install
+
+# The runtime as users install it: from a wheel, with nothing of the export side to hold its dependencies back.
+test-install: $(VENV)/.installed
+	rm -rf $(VENV)/light $(VENV)/tiny
+	$(PYTHON) -m venv $(VENV)/light
+	$(VENV)/light/bin/pip install -q ".[cpu]"
+	$(BIN)/python -m tests.tiny $(VENV)/tiny
+	cd $(VENV)/tiny && ../light/bin/hcedge parity bundle data/test.jsonl --reference reference.jsonl
 
 test-gpu:
 	@if nvidia-smi -L >/dev/null 2>&1 || test -e /etc/nv_tegra_release; then \

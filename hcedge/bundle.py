@@ -150,7 +150,7 @@ class Bundle(msgspec.Struct, frozen=True):
 def is_model(path: Path) -> bool:
     """Whether `path` looks like a model folder or a checkpoint, which only the export side can run."""
     if not path.is_file():
-        return (path / "model.json").is_file()
+        return (path / "model.json").is_file() and not (path / INDEX).is_file()
     return path.suffix in (".ckpt", ".pt", ".pth") or zipfile.is_zipfile(path)
 
 

@@ -3,6 +3,8 @@
 from hcedge.errors import needs_extra
 
 with needs_extra("export,cpu", "training, exporting or running a PyTorch model"):
+    import torch  # noqa: F401  (first, so that the message names it)
+
     from hcedge_export.checking import check_parity
     from hcedge_export.errors import ExportError, GateError, ModelError
     from hcedge_export.explaining import explain
