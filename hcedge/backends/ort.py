@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +116,8 @@ def require_cuda(index: int) -> None:
         )
     from onnxruntime.datasets import get_example
 
-    onnxruntime.preload_dlls()
+    with redirect_stdout(sys.stderr):  # it prints what it cannot find, and stdout is for results
+        onnxruntime.preload_dlls()
     try:
         _cuda_session(Path(get_example("sigmoid.onnx")), index)
     except DeviceError as error:

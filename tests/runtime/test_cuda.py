@@ -42,10 +42,12 @@ def test_cuda_runs_fp16_through_io_binding(gpu_wheel, bundle, manifest, referenc
     assert all(options == {"device_id": 1, "use_tf32": 0} for options in gpu_wheel["options"])
 
 
-def test_a_provider_that_does_not_start_is_an_error_and_not_the_cpu(gpu_wheel, bundle):
+def test_a_provider_that_does_not_start_is_an_error_and_not_the_cpu(gpu_wheel, bundle, monkeypatch, capsys):
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcublas"))
     gpu_wheel["starts"] = False
     with pytest.raises(DeviceError, match="could not start its CUDA provider"):
         Classifier(bundle, "cuda")
+    assert capsys.readouterr() == ("", "Failed to load libcublas\n")
 
 
 @pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="the GPU wheel is installed")
