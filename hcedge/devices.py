@@ -14,7 +14,7 @@ from hcedge.probes import Probes
 from hcedge.progress import log
 
 # What each device can run, the best first. On a GPU, INT8 gains little at batch 1.
-_VARIANTS = {
+VARIANTS = {
     "tensorrt": ("nvidia-fp16", "nvidia-int8", "nvidia-fp32"),
     "cuda": ("nvidia-fp16", "nvidia-fp32", "cpu-fp32", "nvidia-int8"),
     "cpu": ("cpu-int8", "cpu-fp32", "nvidia-fp32", "nvidia-fp16", "nvidia-int8"),
@@ -37,7 +37,7 @@ class Request:
             for variant in self.bundle.variants
             if self.precision in ("auto", variant.precision) and self.target in ("auto", variant.target)
         }
-        if not (runnable := [fitting[name] for name in _VARIANTS[kind] if name in fitting]):
+        if not (runnable := [fitting[name] for name in VARIANTS[kind] if name in fitting]):
             wanted = "".join(f"{word} " for word in (self.target, self.precision) if word != "auto")
             held = ", ".join(variant.name for variant in self.bundle.variants)
             raise UnavailableError(f"{self.folder} has no {wanted}variant for {kind}, only {held}")
@@ -54,7 +54,7 @@ def open_backend(request: Request, device: str) -> tuple[str, Variant, Backend]:
     """`auto` passes over a device that is absent, never over one that is there and fails."""
     chosen, index = parse_device(device)
     passed_over = []
-    for kind in _VARIANTS if chosen == "auto" else (chosen,):
+    for kind in VARIANTS if chosen == "auto" else (chosen,):
         try:
             variant = request.variants(kind)[0]
             backend = _OPENERS[kind](request, variant, index)

@@ -1,9 +1,11 @@
 """What this machine can run."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 
-from hcedge.devices import cuda_provider
+from hcedge.bundle import Variant
+from hcedge.devices import VARIANTS, Request, cuda_provider, parse_device
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, install_command
 from hcedge.machine import cpu_name, usable_cores
 
@@ -46,3 +48,20 @@ def _export() -> str:
     if absent := [name for name in ("torch", "open_clip", "onnx_ir", "onnxruntime") if not find_spec(name)]:
         raise MissingExtraError(f"{absent[0]} is not installed: {install_command('export,cpu')}")
     return "PyTorch and open_clip"
+
+
+def runnable(request: Request, device: str) -> Iterator[tuple[str, Variant]]:
+    """Each device that is present, with each variant that is made for it."""
+    chosen = parse_device(device)[0]
+    states = {kind: state for kind, state in survey() if kind in VARIANTS and chosen in ("auto", kind)}
+    found = False
+    for kind in (kind for kind, state in states.items() if state.startswith("ready")):
+        with suppress(UnavailableError):
+            variants = request.variants(kind)
+            made_for = [variant for variant in variants if (variant.target == "cpu") == (kind == "cpu")]
+            for variant in made_for or variants:
+                found = True
+                yield kind if chosen == "auto" else device, variant
+    if not found:
+        details = (f"{kind}: {state}" for kind, state in states.items())
+        raise UnavailableError("\n  ".join([f"no device here can run such a variant of {request.folder}.", *details]))

@@ -32,7 +32,11 @@ class Backend(Protocol):
         """The processor and the engine, in words."""
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
-        """Pooled features of frames and of caption windows. The two need not be equally many."""
+        """Pooled features of frames and of caption windows, which need not be equally many. Both may run at once."""
+
+    def encode_frames(self, pixels: Pixels) -> Floats: ...
+
+    def encode_windows(self, windows: Sequence[Tokens]) -> Floats: ...
 
     def score(self, image_features: Floats, text_features: Floats) -> Floats:
         """Scores [pairs, outputs] of features paired row by row."""

@@ -57,7 +57,7 @@ class Model:
         """The scorer that every variant is held against. `threads` holds for all of PyTorch in this process."""
         if threads:
             torch.set_num_threads(threads)
-        backend = TorchBackend(TorchTowers(self.backbone, best_device(device)), self.head)
+        backend = TorchBackend(self.backbone, self.head, best_device(device))
         log.info("Running pytorch-reference on %s", backend.hardware)
         return Scorer("pytorch-reference", self.preprocessor(limits), backend, self.outputs, self.fingerprint)
 
@@ -99,19 +99,18 @@ class TorchTowers:
         return torch.cat([self._clip.encode_text(batch) for batch in ids.split(_BATCH)]).cpu().numpy()
 
 
-class TorchBackend:
-    def __init__(self, towers: TorchTowers, head: Head) -> None:
-        self._towers = towers
+class TorchBackend(TorchTowers):
+    def __init__(self, backbone: Backbone, head: Head, device: torch.device) -> None:
+        super().__init__(backbone, device)
         self._head = head.eval()
 
     @property
     def hardware(self) -> str:
-        device = self._towers.device
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu_name()
         return f"{name}, PyTorch {torch.__version__}"
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
-        return self._towers.encode_frames(pixels), self._towers.encode_windows(windows)
+        return self.encode_frames(pixels), self.encode_windows(windows)
 
     @torch.inference_mode()
     def score(self, image_features: Floats, text_features: Floats) -> Floats:

@@ -3,14 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hcedge.arrays import Floats, Pixels, Tokens
+from hcedge.arrays import Floats, Integers, Pixels, Tokens
 from hcedge.backends import refuse_forked, text_inputs
 from hcedge.backends.trt.engines import Engine
 from hcedge.backends.trt.gpu import Gpu
@@ -29,7 +28,7 @@ class TensorRtBackend:
         self._gpu, self._lock, self._process = gpu, threading.Lock(), os.getpid()
         library = engines["head"].library
         self.hardware = f"{gpu.name}, {library.name}"
-        context = engines["text"].profile["token_ids"][-1][1]
+        self._max_batch, context = engines["text"].profile["token_ids"][-1]
         self._lengths = [*(length for length in _SHORT_LENGTHS if length < context), context]
         self._runners: dict[str, Runner] = {}
         runtime: list[Any] = []
@@ -47,41 +46,45 @@ class TensorRtBackend:
             raise
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
-        order = np.argsort([len(window) for window in windows], kind="stable")
-        with self._turn():
-            step = self._runners["image"].max_batch
-            frames = [{"pixels": pixels[i : i + step]} for i in range(0, len(pixels), step)]
-            captions = [self._padded([windows[j] for j in order[i : i + step]]) for i in range(0, len(order), step)]
-            image, text = self._run({"image": frames, "text": captions})
-        return image, text[order.argsort()]
+        captions, places = self._caption_batches(windows)
+        image, text = self._run(image=self._batches(pixels=pixels), text=captions)
+        return image, text[places]
+
+    def encode_frames(self, pixels: Pixels) -> Floats:
+        return self._run(image=self._batches(pixels=pixels))[0]
+
+    def encode_windows(self, windows: Sequence[Tokens]) -> Floats:
+        captions, places = self._caption_batches(windows)
+        return self._run(text=captions)[0][places]
 
     def score(self, image_features: Floats, text_features: Floats) -> Floats:
-        with self._turn():
-            step = self._runners["head"].max_batch
-            batches = [
-                {"image_features": image_features[i : i + step], "text_features": text_features[i : i + step]}
-                for i in range(0, len(image_features), step)
-            ]
-            return self._run({"head": batches})[0]
+        return self._run(head=self._batches(image_features=image_features, text_features=text_features))[0]
 
     def close(self) -> None:
         if self._process == os.getpid():
             with self._lock:
                 self._release()
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _batches(self, **arrays: NDArray[Any]) -> list[_Batch]:
+        starts = range(0, len(next(iter(arrays.values()))), self._max_batch)
+        return [{name: array[i : i + self._max_batch] for name, array in arrays.items()} for i in starts]
+
+    def _caption_batches(self, windows: Sequence[Tokens]) -> tuple[list[_Batch], Integers]:
+        """Batches of like length, each padded to one of a few lengths, and where each window went."""
+        order = np.argsort([len(window) for window in windows], kind="stable")
+        groups = ([windows[row] for row in batch["rows"]] for batch in self._batches(rows=order))
+        padded = [text_inputs(group, min(n for n in self._lengths if n >= len(group[-1]))) for group in groups]
+        return list(padded), order.argsort()
+
+    def _run(self, **work: Sequence[_Batch]) -> list[Floats]:
         refuse_forked(self._process)
         with self._lock:
             if not self._release.alive:
                 raise ValueError("this classifier is closed")
             with self._gpu.current():
-                yield
+                return self._run_in_rounds(work)
 
-    def _padded(self, windows: Sequence[Tokens]) -> _Batch:
-        return text_inputs(windows, next(length for length in self._lengths if length >= len(windows[-1])))
-
-    def _run(self, work: Mapping[str, Sequence[_Batch]]) -> list[Floats]:
+    def _run_in_rounds(self, work: Mapping[str, Sequence[_Batch]]) -> list[Floats]:
         """Each engine's results. In every round all are started before any is awaited, so they run side by side."""
         results: dict[str, list[Floats]] = {name: [] for name in work}
         try:
