@@ -17,7 +17,7 @@ from tests.upstream import Upstream
 @click.option("--backbone", default="ViT-L-14", show_default=True)
 def main(output, backbone):
     upstream = Upstream.around(backbone, fusion="cross", dim=1024)
-    torch.nn.init.normal_(upstream.output.weight, std=0.1)
+    torch.nn.init.normal_(upstream.output.weight, std=0.02)
     upstream.save(output)
 
 

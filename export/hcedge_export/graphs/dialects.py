@@ -74,7 +74,8 @@ class NvidiaDialect(Dialect):
             return super().linear(x, layer)
         # TensorRT has no zero points. Moving x by a whole number of steps gives the same grid, and the bias undoes it.
         shift = (layer.zero_point - 128) * layer.step
-        bias = layer.code_bias - shift * layer.codes.sum(dim=0) * layer.scales
+        sums = torch.from_numpy(layer.codes.numpy().sum(axis=0, dtype=np.int32))  # torch would widen a whole copy
+        bias = layer.code_bias - shift * sums * layer.scales
         grid = (self.value(layer.step), self.value(np.int8(0)))
         steps = self.op("QuantizeLinear", self.op("Add", x, shift) if shift else x, *grid)
         weight = self.op("DequantizeLinear", layer.codes, layer.scales, np.zeros(len(bias), np.int8), axis=1)
