@@ -133,12 +133,11 @@ def open_session(graph: Path, threads: int | None = None, provider: Any = "CPUEx
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Fused, the NVIDIA graphs' 8-bit weights would overflow the integer kernels of some CPUs.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    weights = (
-        sum(path.stat().st_size for path in graph.parent.glob(f"{graph.name}.data")) if graph.stem == "head" else 0
-    )
-    # The full cross head: an arena would keep twice its largest tensor, and packing would hold its FP32 weights twice.
-    options.enable_cpu_mem_arena = weights < 1e9
-    options.add_session_config_entry("session.disable_prepacking", str(int(weights > 2e9)))
+    if graph.stem == "head":
+        # For the full cross head, an arena would hold twice its largest tensor, and packing twice its FP32 weights.
+        gigabytes = sum(path.stat().st_size for path in graph.parent.glob("head.*")) / 1e9
+        options.enable_cpu_mem_arena = gigabytes < 1
+        options.add_session_config_entry("session.disable_prepacking", str(int(gigabytes > 2)))
     try:
         session = onnxruntime.InferenceSession(str(graph), options, providers=[provider], enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors share no base class

@@ -118,7 +118,7 @@ class Builder:
         if _fails("build", self._logger):
             return None
         require(not config._tf32, "TF32 would round the FP32 parts")
-        inputs = open_session(network["graph"]).get_inputs()
+        inputs = open_session(Path(network["graph"])).get_inputs()
         require({value.name for value in inputs} == set(config._profile), "every dynamic input needs a profile")
         for value in inputs:
             for shape in config._profile[value.name]:
@@ -162,7 +162,7 @@ class Runtime:
         engine._runtime, engine._profile, engine._session = (
             weakref.ref(self),
             plan["profile"],
-            open_session(plan["graph"]),
+            open_session(Path(plan["graph"])),
         )
         engine.device_memory_size_v2 = _SCRATCH
         _world.objects.add(engine)
