@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RACE_VENV ?= .venv-race
 GPU_VENV ?= .venv-gpu
 GPU_EXTRAS ?= export,gpu,tensorrt
 
@@ -12,7 +13,7 @@ tensorrt-10 := tensorrt-cu12-bindings==10.3.0
 tensorrt-11 := tensorrt-cu13-bindings==11.*
 cuda-12 := cuda-bindings==12.*
 
-.PHONY: demo test test-install test-gpu
+.PHONY: demo test test-install test-gpu race
 
 demo: $(VENV)/.installed
 	$(BIN)/hcedge demo --overwrite
@@ -38,6 +39,14 @@ test-gpu:
 		$(GPU_VENV)/bin/pip install -e ".[$(GPU_EXTRAS)]" pytest hypothesis && \
 		$(GPU_VENV)/bin/python -m pytest tests/gpu -m gpu -s -rs; \
 	else echo "Skipped: this machine has no NVIDIA GPU (nvidia-smi lists none, and it is no Jetson)."; fi
+
+race: $(RACE_VENV)/.installed
+	$(RACE_VENV)/bin/python -m benchmarks.race $(ARGS)
+
+$(RACE_VENV)/.installed: pyproject.toml benchmarks/race/requirements.txt
+	$(PYTHON) -m venv $(RACE_VENV)
+	$(RACE_VENV)/bin/pip install -e ".[export,cpu]" -r benchmarks/race/requirements.txt
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

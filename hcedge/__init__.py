@@ -16,9 +16,11 @@ from hcedge.errors import (
     InputError,
     ManifestError,
     MissingExtraError,
+    OverloadedError,
 )
 
 if TYPE_CHECKING:
+    from hcedge.asynchronous import AsyncClassifier
     from hcedge.backends import EngineOptions
     from hcedge.building import build
     from hcedge.classifier import Classifier
@@ -34,6 +36,7 @@ __version__ = "0.1.0"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "AsyncClassifier",
     "BundleError",
     "Classifier",
     "Columns",
@@ -45,6 +48,7 @@ __all__ = [
     "Manifest",
     "ManifestError",
     "MissingExtraError",
+    "OverloadedError",
     "Prediction",
     "build",
     "evaluate",
@@ -52,6 +56,7 @@ __all__ = [
 
 # Loaded on first use, so that `hcedge --help` does not wait for NumPy.
 _MODULES = {
+    "AsyncClassifier": "asynchronous",
     "Classifier": "classifier",
     "Columns": "manifests",
     "EngineOptions": "backends",

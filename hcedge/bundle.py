@@ -115,6 +115,7 @@ class Origin(msgspec.Struct, frozen=True):
     backbone: str
     fusion: str
     fingerprint: str
+    towers_fingerprint: str
     image_width: int
     text_width: int
     notes: tuple[str, ...] = ()

@@ -32,6 +32,10 @@ class UnavailableError(DeviceError):
     """The device, its software or a variant for it is absent, as opposed to faulty."""
 
 
+class OverloadedError(HcedgeError):
+    """Too much work is waiting. The same call may succeed shortly."""
+
+
 class MissingExtraError(ImportError, HcedgeError):
     """An optional dependency is not installed."""
 

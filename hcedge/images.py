@@ -37,8 +37,10 @@ if "HEIF" not in Image.OPEN:
     pi_heif.register_heif_opener(thumbnails=False)
 
 
-def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes:
-    """An image file's bytes."""
+def read_file(path: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:
+    """An image file's bytes, which may be what was given."""
+    if isinstance(path, bytes):
+        return path
     try:
         status = Path(path).stat()
         if stat.S_ISREG(status.st_mode):
@@ -51,7 +53,7 @@ def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes:
     raise InputError(f"cannot read {os.fspath(path)}: it is not a regular file")
 
 
-def content_hash(path: Path, limits: Limits) -> str:
+def content_hash(path: Path | bytes, limits: Limits) -> str:
     return hashlib.sha256(read_file(path, limits)).hexdigest()[:32]
 
 

@@ -37,7 +37,7 @@ from hcedge.survey import runnable
 _Pair = tuple[bytes, str]
 
 _MEMES = 256
-_BATCH_SIZES = (8, 32)
+_BATCH_SIZES = (1, 8)
 _PHRASE = "me when the cat waits for tea and nobody at work knows why this cake is still here on a very long monday"
 
 
@@ -118,7 +118,7 @@ def _time_variant(load: Callable[..., Classifier], pairs: list[_Pair], threads: 
         pairs = _scorable(classifier, pairs)
         latencies = _repeat(lambda pair: classifier.predict(*pair), pairs, seconds)
         stages, rates = _stages(classifier, pairs, seconds), _rates(classifier, pairs, threads, seconds)
-        hardware, peak = classifier.backend.hardware, _peak_megabytes()
+        hardware, peak = classifier.backend.hardware, peak_megabytes()
     if classifier.device == "cpu" and threads > 1:
         with load(1) as single:
             rates |= _rates(single, pairs, 1, seconds)
@@ -170,10 +170,15 @@ def _stages(classifier: Classifier, pairs: Sequence[_Pair], seconds: float) -> d
 def _rates(classifier: Classifier, pairs: Sequence[_Pair], threads: int, seconds: float) -> dict[str, float]:
     rates = {}
     for size in _BATCH_SIZES:
-        batches = [[pairs[(start + i) % len(pairs)] for i in range(size)] for start in range(0, len(pairs), size)]
-        times = _repeat(lambda batch: list(classifier.predict_many(batch, batch_size=len(batch))), batches, seconds)
-        rates[f"batch {size}, threads {threads}"] = size / float(times.mean())
+        count, turns = max(size * classifier.backend.lanes * 2, 16), itertools.cycle(pairs)
+        streams = [list(itertools.islice(turns, count)) for _ in range(0, len(pairs), count)]
+        times = _repeat(partial(_drain, classifier, size), streams, seconds)
+        rates[f"batch {size}, threads {threads}"] = count / float(times.mean())
     return rates
+
+
+def _drain(classifier: Classifier, batch_size: int, pairs: Sequence[_Pair]) -> None:
+    list(classifier.predict_many(pairs, batch_size=batch_size))
 
 
 def _scorable(classifier: Classifier, pairs: Sequence[_Pair]) -> list[_Pair]:
@@ -190,7 +195,7 @@ def _scorable(classifier: Classifier, pairs: Sequence[_Pair]) -> list[_Pair]:
     return kept
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     """On Linux the high-water mark, which unlike getrusage's is not inherited. Elsewhere, what is resident now."""
     if sys.platform == "linux":
         return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6

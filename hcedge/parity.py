@@ -60,7 +60,7 @@ def compare(classifier: Classifier, memes: Memes, reference: Scorer | str | os.P
     if isinstance(reference, Scorer):
         expected = run_memes(reference, rows, len(rows), keep_features=True)
     else:
-        expected = _saved_run(Path(reference), rows, classifier.outputs)
+        expected = saved_run(Path(reference), rows, classifier.outputs)
     return hold_against(classifier, rows, truth, expected, classifier.precision, classifier.tolerances)
 
 
@@ -121,7 +121,7 @@ def _cosine(first: Floats, second: Floats) -> float:
     return float(np.mean((first * second).sum(axis=1) / lengths))
 
 
-def _saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> Run:
+def saved_run(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> Run:
     """Saved scores, matched to the memes by id. Rows that share an id are matched in order."""
     saved: dict[str, list[tuple[int, Record]]] = {}
     for line, record in read_records(path, ("id",)):

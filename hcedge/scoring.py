@@ -1,7 +1,10 @@
 """From memes to predictions, on any backend."""
 
+import hashlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import TypeVar
 
@@ -10,13 +13,17 @@ import numpy as np
 from hcedge.arrays import Floats
 from hcedge.backends import Backend
 from hcedge.errors import InputError
-from hcedge.images import ImageSource
+from hcedge.images import ImageSource, read_file
+from hcedge.lanes import in_lanes
 from hcedge.prediction import Output, Prediction, Verdict, main_outputs
-from hcedge.preprocessing import Preprocessor, Views
+from hcedge.preprocessing import Preprocessing, Preprocessor, Views
 
 Pair = tuple[ImageSource, str | None]
 _Scorer = TypeVar("_Scorer", bound="Scorer")
 
+BATCH_SIZE = 8
+
+_FILE_BYTES_PER_BATCH = 16_000_000
 _VIEWS_PER_RUN = 64  # the full cross head takes 4 MB for each
 
 
@@ -50,13 +57,9 @@ class Scorer:
         self.variant = variant
         self.preprocessor = preprocessor
         self.outputs = tuple(outputs)
-        self._fingerprint = fingerprint
+        self.identity = identity(fingerprint, variant, outputs, preprocessor.settings)
         self._backend: Backend | None = backend
-
-    @property
-    def identity(self) -> str:
-        """Equal for two scorers that give the same results."""
-        return repr((self._fingerprint, self.variant, self.outputs, self.preprocessor.settings))
+        self._calls: set[object] = set()
 
     @property
     def backend(self) -> Backend:
@@ -69,29 +72,31 @@ class Scorer:
 
         Without a caption, OCR reads it from the image.
         """
-        (trace,) = self._run([self.preprocessor.prepare(image, caption)])
+        (trace,) = self.trace_batch([(image, caption)])
         if trace.prediction.error is not None:
             raise InputError(trace.prediction.error)
         return trace.prediction
 
-    def predict_many(self, pairs: Iterable[Pair], *, batch_size: int = 32) -> Iterator[Prediction]:
+    def predict_many(self, pairs: Iterable[Pair], *, batch_size: int = BATCH_SIZE) -> Iterator[Prediction]:
         """Score (image, caption) pairs lazily and in order. A bad meme gives a result whose `error` is set."""
         return (trace.prediction for trace in self.trace_many(pairs, batch_size=batch_size))
 
-    def trace_many(self, pairs: Iterable[Pair], *, batch_size: int = 32) -> Iterator[Trace]:
-        """As `predict_many`, with each meme's features."""
+    def trace_many(self, pairs: Iterable[Pair], *, batch_size: int = BATCH_SIZE) -> Iterator[Trace]:
+        """As `predict_many`, with each meme's features. Each of the backend's lanes decodes and scores a batch."""
         if batch_size < 1:
             raise ValueError("batch_size must be at least 1")
-        batch: list[Views | str] = []
-        for image, caption in pairs:
-            try:
-                batch.append(self.preprocessor.prepare(image, caption))
-            except InputError as error:
-                batch.append(str(error))
-            if len(batch) == batch_size:
-                yield from self._run(batch)
-                batch = []
-        yield from self._run(batch)
+        for traces in in_lanes(self.trace_batch, self._batches(pairs, batch_size), self.backend.lanes):
+            yield from traces
+
+    def trace_batch(self, batch: Sequence[Pair | Views | str]) -> list[Trace]:
+        """Score one batch on this thread. It may hold memes that are prepared, or the errors of those that failed."""
+        with self._turn() as (preprocessor, backend):
+            prepared = [_prepare(preprocessor, *meme) if isinstance(meme, tuple) else meme for meme in batch]
+            memes = [views for views in prepared if isinstance(views, Views)]
+            features = _encode(backend, memes) if memes else []
+            results = zip(memes, features, score_views(backend, features), strict=True)
+        traces = (Trace(self._decide(views, scores), encoded) for views, encoded, scores in results)
+        return [Trace(Prediction(views)) if isinstance(views, str) else next(traces) for views in prepared]
 
     def close(self) -> None:
         """Free the model's memory."""
@@ -105,25 +110,39 @@ class Scorer:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _run(self, batch: Sequence[Views | str]) -> Iterator[Trace]:
-        """Traces for prepared memes, among which a string is the error of one that could not be prepared."""
-        memes = [views for views in batch if isinstance(views, Views)]
-        features = self._encode(memes) if memes else []
-        results = zip(features, score_views(self.backend, features), strict=True)
-        for views in batch:
-            if isinstance(views, str):
-                yield Trace(Prediction(views))
+    @contextmanager
+    def _turn(self) -> Iterator[tuple[Preprocessor, Backend]]:
+        """A call spreads over every core, until there are calls enough for most cores to have their own."""
+        backend, call = self.backend, object()
+        self._calls.add(call)
+        try:
+            if backend.lanes > 1 and 2 * len(self._calls) > backend.lanes:
+                yield replace(self.preprocessor, threads=1), backend.narrow()
             else:
-                encoded, scores = next(results)
-                yield Trace(self._decide(views, scores), encoded)
+                yield self.preprocessor, backend
+        finally:
+            self._calls.remove(call)
 
-    def _encode(self, memes: Sequence[Views]) -> list[Features]:
-        image, text = self.backend.encode(
-            np.concatenate([views.pixels for views in memes]), [window for views in memes for window in views.windows]
-        )
-        frames = _split(image, [len(views.pixels) for views in memes])
-        windows = _split(text, [len(views.windows) for views in memes])
-        return list(map(Features, frames, windows))
+    def _batches(self, pairs: Iterable[Pair], size: int) -> Iterator[list[Pair | Views | str]]:
+        batch: list[Pair | Views | str] = []
+        held = 0
+        for image, caption in pairs:
+            batch.append(meme := self._detach(image, caption))
+            held += len(meme[0]) if isinstance(meme, tuple) else 0
+            if len(batch) == size or held > _FILE_BYTES_PER_BATCH:
+                yield batch
+                batch, held = [], 0
+        if batch:
+            yield batch
+
+    def _detach(self, image: ImageSource, caption: str | None) -> tuple[bytes, str | None] | Views | str:
+        """Take what the image holds now. Its owner may reuse the buffer or the file for the next pair."""
+        if not isinstance(image, str | os.PathLike | bytes):
+            return _prepare(self.preprocessor, image, caption)
+        try:
+            return read_file(image, self.preprocessor.limits), caption
+        except InputError as error:
+            return str(error)
 
     def _decide(self, views: Views, scores: Floats) -> Prediction:
         if not np.isfinite(scores).all():
@@ -143,6 +162,27 @@ class Scorer:
             text=views.ocr_text,
         )
         return Prediction(verdict)
+
+
+def identity(fingerprint: str, variant: str, outputs: Sequence[Output], settings: Preprocessing) -> str:
+    """Equal for two scorers that give the same results."""
+    return hashlib.sha256(repr((fingerprint, variant, tuple(outputs), settings)).encode()).hexdigest()[:32]
+
+
+def _prepare(preprocessor: Preprocessor, image: ImageSource, caption: str | None) -> Views | str:
+    try:
+        return preprocessor.prepare(image, caption)
+    except InputError as error:
+        return str(error)
+
+
+def _encode(backend: Backend, memes: Sequence[Views]) -> list[Features]:
+    image, text = backend.encode(
+        np.concatenate([views.pixels for views in memes]), [window for views in memes for window in views.windows]
+    )
+    frames = _split(image, [len(views.pixels) for views in memes])
+    windows = _split(text, [len(views.windows) for views in memes])
+    return list(map(Features, frames, windows))
 
 
 def pair_views(memes: Sequence[Features]) -> tuple[Floats, Floats, list[int]]:

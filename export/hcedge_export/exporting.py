@@ -32,6 +32,7 @@ from hcedge_export.model.tokenizer import clip_tokenizer
 from hcedge_export.model.upstream import Assumptions
 from hcedge_export.quantize.calibration import quantize_tower
 from hcedge_export.recipes import Recipe, choose_recipes
+from hcedge_export.reuse import Reusable
 from hcedge_export.selection import MIN_CALIBRATION_ROWS, Selection, load_sample, select_memes
 from hcedge_export.staging import staged_folder
 from hcedge_export.tower import describe_towers
@@ -56,6 +57,7 @@ def export(
     *,
     data: Memes | None = None,
     check: Memes | None = None,
+    reuse: str | os.PathLike[str] | None = None,
     threshold: float | str | None = None,
     targets: Collection[str] = (),
     precisions: Collection[str] = (),
@@ -72,6 +74,7 @@ def export(
         output: The bundle folder to write.
         data: Memes for calibrating INT8. They need no labels.
         check: Memes for the gate. By default, rows of `data` that are kept apart.
+        reuse: An earlier bundle of the same backbone, whose towers are tried first. It needs `check`.
         threshold: A number, or "f1", "precision=X" or "fpr=X" to choose it on the gate's memes, which then need
             labels. By default, the model's own.
         targets: Only these targets.
@@ -79,7 +82,9 @@ def export(
         tolerances: By precision, limits that replace the gate's own.
         assumptions: What an upstream checkpoint's shapes cannot settle.
     """
-    recipes = choose_recipes(targets, precisions, has_data=data is not None)
+    if reuse and check is None:
+        raise ExportError("--reuse needs --check, with memes that the earlier bundle was not calibrated on")
+    recipes = choose_recipes(targets, precisions, has_data=data is not None or reuse is not None)
     point = None if threshold is None else OperatingPoint.parse(threshold)
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
     with (
@@ -88,8 +93,9 @@ def export(
     ):
         model = load_model(model, assumptions).adjusted(long_captions=long_captions)
         preprocessor = model.preprocessor(limits)
+        reusable = Reusable.read(Path(reuse), model) if reuse else Reusable(stage, {})
         selection = select_memes(data, check, model, preprocessor, Path(scratch))
-        recipes, problems = _drop_unprovable(recipes, selection, insisted="int8" in precisions)
+        recipes, problems = _drop_unprovable(recipes, selection, reusable, insisted="int8" in precisions)
         _check_labels(point, selection)
         reference = model.reference(limits)
         expected = run_memes(reference, selection.check, len(selection.check), keep_features=True)
@@ -104,30 +110,35 @@ def export(
             probes=reference_probes(reference.backend, model.preprocessor()),
             tolerances={**TOLERANCES, **(tolerances or {})},
         )
-        outcomes = list(_attempt_all(gate, recipes))
+        outcomes = list(_attempt_all(gate, recipes, reusable))
         problems += [_way_forward(outcome) for outcome in outcomes if outcome.variant is None]
         _write_index(gate, outcomes, problems)
     return Export(Path(output), outcomes, problems, list(dict.fromkeys(selection.failures + expected.failures)))
 
 
-def _drop_unprovable(recipes: list[Recipe], selection: Selection, *, insisted: bool) -> tuple[list[Recipe], list[str]]:
+def _drop_unprovable(
+    recipes: list[Recipe], selection: Selection, reusable: Reusable, *, insisted: bool
+) -> tuple[list[Recipe], list[str]]:
     """INT8 needs memes to calibrate on, and enough others for the gate to say anything."""
     if selection.checked_on == "training memes":
         log.warning("The head was trained on the gate's memes, which flatters INT8. Give other memes with --check")
-    floats = [recipe for recipe in recipes if recipe.precision != "int8"]
-    if floats == recipes or (
-        len(selection.calibration) >= MIN_CALIBRATION_ROWS and len(selection.check) >= MIN_INT8_ROWS
-    ):
+    kept = [
+        recipe
+        for recipe in recipes
+        if recipe.precision != "int8"
+        or (len(selection.check) >= MIN_INT8_ROWS and (selection.can_calibrate or recipe.name in reusable.variants))
+    ]
+    if kept == recipes:
         return recipes, []
     reason = (
         f"INT8 is inconclusive and left out. It needs {MIN_CALIBRATION_ROWS} or more memes for calibration (--data) "
         f"and {MIN_INT8_ROWS} with other images for the gate (more of --data, or --check)"
     )
-    if not floats:
+    if not kept:
         raise GateError(reason)
     if not insisted:
         log.log(logging.INFO if selection.checked_on == "generated probes" else logging.WARNING, reason)
-    return floats, [reason] if insisted else []
+    return kept, [reason] if insisted else []
 
 
 def _check_labels(point: OperatingPoint | None, selection: Selection) -> None:
@@ -156,10 +167,20 @@ def _settle_threshold(model: Model, selection: Selection, expected: Run, point: 
     return model
 
 
-def _attempt_all(gate: Gate, recipes: Sequence[Recipe]) -> Iterator[Outcome]:
-    towers = describe_towers(gate.model.backbone)
-    yield from (gate.attempt(recipe, towers) for recipe in recipes if recipe.precision != "int8")
-    if int8 := [recipe for recipe in recipes if recipe.precision == "int8"]:
+def _attempt_all(gate: Gate, recipes: Sequence[Recipe], reusable: Reusable) -> Iterator[Outcome]:
+    towers, int8 = describe_towers(gate.model.backbone), []
+    for recipe in recipes:
+        if earlier := reusable.variants.get(recipe.name):
+            outcome = gate.attempt_reuse(recipe, towers, reusable.folder, earlier)
+            if outcome.variant or (recipe.precision == "int8" and not gate.selection.can_calibrate):
+                yield outcome
+                continue
+            log.info("%s missed the gate with the earlier towers, and is written afresh", recipe.name)
+        if recipe.precision == "int8":
+            int8.append(recipe)
+        else:
+            yield gate.attempt(recipe, towers)
+    if int8:  # one calibration serves every target
         bounds = [recipe.largest_code for recipe in int8]
         quantized = [quantize_tower(tower, gate.sample, bounds, best_device()) for tower in towers]
         for recipe, *pair in zip(int8, *quantized, strict=True):
@@ -200,6 +221,7 @@ def _write_index(gate: Gate, outcomes: Sequence[Outcome], problems: Sequence[str
             str(model.backbone.spec),
             shape.fusion,
             model.fingerprint,
+            model.backbone.fingerprint,
             shape.image_projection[0],
             shape.text_projection[0],
             model.notes,

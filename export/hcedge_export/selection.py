@@ -36,6 +36,10 @@ class Selection:
     checked_on: CheckedOn
     failures: list[Failure]
 
+    @property
+    def can_calibrate(self) -> bool:
+        return len(self.calibration) >= MIN_CALIBRATION_ROWS
+
 
 @dataclass(frozen=True)
 class _Row:

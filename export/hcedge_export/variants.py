@@ -62,6 +62,27 @@ class Gate:
         for tower in towers:
             paths[tower.name] = self.folder / recipe.name / f"{tower.name}.onnx"
             in_fp32 += recipe.write(tower.with_float(float_layers), self.sample, paths[tower.name])
+        return self._judge(recipe, towers, paths, float_layers, in_fp32)
+
+    def attempt_reuse(self, recipe: Recipe, towers: Sequence[Tower], folder: Path, earlier: Variant) -> Outcome:
+        """Try another bundle's towers, which depend on the backbone alone, with this model's head."""
+        paths = {"head": self._write_head(recipe, None)}
+        (self.folder / recipe.name).mkdir()
+        for tower in towers:
+            graph, paths[tower.name] = earlier.graphs[tower.name], self.folder / recipe.name / f"{tower.name}.onnx"
+            shutil.copyfile(graph.weights.verify(folder), weights_path(paths[tower.name]))
+            shutil.copyfile(graph.onnx.verify(folder), paths[tower.name])
+            self._describe(paths[tower.name]).confined(self.folder)
+        return self._judge(recipe, towers, paths, earlier.float_layers, earlier.fp32_layers)
+
+    def _judge(
+        self,
+        recipe: Recipe,
+        towers: Sequence[Tower],
+        paths: Mapping[str, Path],
+        float_layers: Sequence[str],
+        in_fp32: Sequence[str],
+    ) -> Outcome:
         memes, truth = self.selection.check, self.selection.truth
         with Scorer(recipe.name, self.preprocessor, CpuBackend(paths), self.model.outputs) as scorer:
             report = hold_against(

@@ -9,6 +9,7 @@ import numpy as np
 
 from hcedge.arrays import Floats, Integers, Pixels, Tokens
 from hcedge.errors import DeviceError
+from hcedge.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Backend(Protocol):
     def hardware(self) -> str:
         """The processor and the engine, in words."""
 
+    @property
+    def lanes(self) -> int:
+        """How many batches are worth working on at once, each on a thread of its own."""
+
+    def narrow(self) -> "Backend":
+        """The same model for one of many threads: it leaves the other cores to them."""
+
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
         """Pooled features of frames and of caption windows, which need not be equally many. Both may run at once."""
 
@@ -43,6 +51,11 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Free the model's memory."""
+
+
+def gpu_lanes() -> int:
+    """A GPU's lanes are there to decode, which is the slower part."""
+    return min(usable_cores(), 8)
 
 
 def text_inputs(windows: Sequence[Tokens], length: int | None = None) -> dict[str, Integers]:

@@ -1,8 +1,10 @@
 """ONNX Runtime, on the CPU or through its CUDA provider."""
 
+import copy
 import ctypes
 import os
 import sys
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from hcedge.arrays import Floats, Pixels, Tokens
-from hcedge.backends import refuse_forked, text_inputs
+from hcedge.backends import gpu_lanes, refuse_forked, text_inputs
 from hcedge.errors import BundleError, DeviceError, UnavailableError, install_command, needs_extra
 from hcedge.machine import cpu_name, usable_cores
 
@@ -23,13 +25,13 @@ with needs_extra("cpu", "running a model"):
 ENGINE = f"ONNX Runtime {onnxruntime.__version__}"
 
 _CUDA = "CUDAExecutionProvider"
-_PIXELS_PER_RUN = 8 * 224 * 224
 _TOKENS_PER_RUN = 256
 
 
-class _Sessions(ABC):
+class Sessions(ABC):
     """The graphs `image`, `text` and `head`, with their inputs cut into runs of a useful size."""
 
+    _frames_per_run: int
     _padding_per_run: int
     _sessions: dict[str, Any]
 
@@ -37,7 +39,7 @@ class _Sessions(ABC):
         return self.encode_frames(pixels), self.encode_windows(windows)
 
     def encode_frames(self, pixels: Pixels) -> Floats:
-        step = max(_PIXELS_PER_RUN // pixels[0, ..., 0].size, 1)
+        step = max(self._frames_per_run * 224 * 224 // pixels[0, ..., 0].size, 1)
         return np.concatenate([self._run("image", pixels=pixels[i : i + step]) for i in range(0, len(pixels), step)])
 
     def encode_windows(self, windows: Sequence[Tokens]) -> Floats:
@@ -47,9 +49,6 @@ class _Sessions(ABC):
 
     def score(self, image_features: Floats, text_features: Floats) -> Floats:
         return self._run("head", image_features=image_features, text_features=text_features)
-
-    def close(self) -> None:
-        self._sessions = {}
 
     @abstractmethod
     def _run(self, graph: str, **inputs: Any) -> Floats: ...
@@ -66,32 +65,71 @@ class _Sessions(ABC):
         yield group
 
 
-class CpuBackend(_Sessions):
-    _padding_per_run = 16
+class CpuBackend(Sessions):
+    _frames_per_run, _padding_per_run = 4, 16
+    _narrow: "CpuBackend | None"
 
     def __init__(self, graphs: Mapping[str, Path], threads: int | None = None) -> None:
-        self.hardware = f"{cpu_name()}, {ENGINE}"
-        self._graphs, self._threads = {name: path.resolve() for name, path in graphs.items()}, threads
+        self.hardware, self.lanes = f"{cpu_name()}, {ENGINE}", threads or usable_cores()
+        self._graphs = {name: path.resolve() for name, path in graphs.items()}
+        self._stamps = self._stamp()
         self._open()
 
+    def narrow(self) -> "CpuBackend":
+        """A twin whose towers run on the caller's thread alone. Cores that never wait for each other do more.
+
+        It holds the towers' weights a second time, so it is opened on first use.
+        """
+        self._follow_fork()
+        with self._lock:
+            if self._narrow is None and self.lanes > 1 and self._stamp() == self._stamps:
+                twin = copy.copy(self)
+                towers = {name: open_session(path, 1) for name, path in self._graphs.items() if name != "head"}
+                twin._sessions = self._sessions | towers
+                self._narrow = twin
+        return self._narrow or self
+
+    def close(self) -> None:
+        self._sessions, self._narrow = {}, None
+
     def _open(self) -> None:
-        self._sessions = {name: open_session(path, self._threads) for name, path in self._graphs.items()}
-        self._process = os.getpid()
+        self._sessions = {name: open_session(path, self.lanes) for name, path in self._graphs.items()}
+        self._narrow = None
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    def _follow_fork(self) -> None:
+        """A fork copies a session without its threads."""
+        if self._process != os.getpid():
+            if self._stamp() != self._stamps:
+                raise BundleError("the bundle changed on disk since it was loaded: create the Classifier again")
+            self._open()
+
+    def _stamp(self) -> list[tuple[int, int]] | None:
+        """Tells whether the graphs on disk are still those that were checked and loaded."""
+        try:
+            return [(status.st_ino, status.st_mtime_ns) for status in map(Path.stat, self._graphs.values())]
+        except OSError:
+            return None
 
     def _run(self, graph: str, **inputs: Any) -> Floats:
-        if self._process != os.getpid():  # a fork copies a session without its threads
-            self._open()
+        self._follow_fork()
         result: Floats = self._sessions[graph].run(None, inputs)[0]
         return result
 
 
-class CudaBackend(_Sessions):
-    _padding_per_run = _TOKENS_PER_RUN
+class CudaBackend(Sessions):
+    _frames_per_run, _padding_per_run = 8, _TOKENS_PER_RUN
 
     def __init__(self, graphs: Mapping[str, Path], index: int) -> None:
         self.hardware = f"GPU {index}, {ENGINE} with its CUDA provider"
-        self._index, self._process = index, os.getpid()
+        self._index, self._process, self.lanes = index, os.getpid(), gpu_lanes()
         self._sessions = {name: _cuda_session(path, index) for name, path in graphs.items()}
+
+    def narrow(self) -> "CudaBackend":
+        return self
+
+    def close(self) -> None:
+        self._sessions = {}
 
     def _run(self, graph: str, **inputs: Any) -> Floats:
         refuse_forked(self._process)

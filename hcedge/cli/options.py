@@ -76,7 +76,7 @@ def _columns(**names: Any) -> Columns:
     return Columns(**names)
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -115,12 +115,12 @@ columns = _group(
 def _engine_options(**values: Any) -> EngineOptions:
     from hcedge.backends import EngineOptions
 
-    return EngineOptions(**_given(**values))
+    return EngineOptions(**given(**values))
 
 
 def _device(max_batch: int | None, workspace_megabytes: int | None, **values: Any) -> dict[str, Any]:
     engines = _engine_options(max_batch=max_batch, workspace_megabytes=workspace_megabytes)
-    return _given(**values, engine_options=engines)
+    return given(**values, engine_options=engines)
 
 
 _ENGINE_OPTIONS = {
@@ -142,7 +142,7 @@ device = _group(
 
 checkpoint = _group(
     "checkpoint",
-    _given,
+    given,
     fusion=_choice("--fusion", "Upstream checkpoint: needed if its head is cross-shaped.", *FUSIONS),
     activation=_choice("--activation", "Upstream checkpoint: OpenAI's weights use quick_gelu.", "quick_gelu", "gelu"),
     caption_mode=_option("--caption-mode", "Upstream checkpoint: its caption_mode. By default, none.", metavar="MODE"),

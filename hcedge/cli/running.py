@@ -2,82 +2,20 @@
 
 from __future__ import annotations
 
-import sys
+import os
+import re
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
 from hcedge.cli import options
-from hcedge.cli.scorers import open_scorer
+from hcedge.cli.predicting import predict
+from hcedge.limits import Limits
 
 if TYPE_CHECKING:
     from hcedge.backends import EngineOptions
-    from hcedge.manifests import Columns
-
-
-@click.command()
-@click.argument("bundle", type=options.EXISTING)
-@click.argument("memes", type=options.NEW)
-@click.option("--text", help="The caption. MEMES is then one image.")
-@click.option("-o", "--output", type=options.NEW, help="Write the results to this file.")
-@click.option(
-    "--format", "form", type=click.Choice(["jsonl", "csv", "challenge"]), help="By default, by the output's name."
-)
-@click.option("--resume", is_flag=True, help="Go on with an output file that a stopped run began.")
-@options.overwrite
-@options.device
-@options.columns
-@options.limits
-@options.long_captions
-@options.checkpoint
-def predict(
-    bundle: Path,
-    memes: Path,
-    text: str | None,
-    output: Path | None,
-    form: str | None,
-    resume: bool,
-    overwrite: bool,
-    columns: Columns,
-    **model: Any,
-) -> None:
-    """Score one image, or every meme in a manifest or folder. OCR reads a caption that is missing.
-
-    Prints a table on a terminal, and otherwise JSON Lines in input order. BUNDLE may also be a model folder or an
-    upstream checkpoint, which then runs in PyTorch.
-    """
-    from hcedge import images, results
-    from hcedge.bundle import is_model
-    from hcedge.manifests import Manifest, Meme
-    from hcedge.progress import log
-    from hcedge.results_file import ResultsFile
-
-    if resume and (overwrite or not output):
-        raise click.UsageError("--resume needs -o FILE, and no --overwrite.")
-    if text is not None and (memes.is_dir() or memes.suffix in (".jsonl", ".json", ".csv", ".tsv")):
-        raise click.UsageError("--text is the caption of one image, and MEMES is a manifest or folder.")
-    listed = [Meme(str(memes), memes, text)] if text is not None or images.is_image(memes) else Manifest(memes, columns)
-    total = len(listed)
-    with open_scorer(bundle, **model) as scorer:
-        layouts: dict[str, results.JsonLines | results.Csv] = {
-            "jsonl": results.JsonLines(),
-            "csv": results.Csv(scorer.outputs),
-            "challenge": results.Challenge(),
-        }
-        layout = layouts[form or ("csv" if output and output.suffix.lower() == ".csv" else "jsonl")]
-        rows_of = partial(results.predict_rows, scorer, with_captions=is_model(bundle))
-        if output:
-            file = ResultsFile(output, layout, overwrite, resume)
-            remaining = file.remaining(listed, scorer.identity)
-            file.write(rows_of(remaining, total - file.done))
-            failed = file.failed
-        else:
-            failed = results.write_rows(rows_of(listed, total), sys.stdout, layout if form else None)
-    if failed:
-        log.warning("%d of %d memes failed. Their rows say why", failed, total)
-        sys.exit(1)
 
 
 @click.command()
@@ -111,4 +49,29 @@ def build(bundle: Path, device: str, precision: str, engine_options: EngineOptio
     reports.print_engines(building.build(bundle, device, precision, engine_options))
 
 
-COMMANDS = (predict, build, info)
+@click.command()
+@click.argument("bundle", type=options.EXISTING)
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token or --no-auth.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option(
+    "--token-file", type=click.File(encoding="utf-8-sig", errors="replace"), help="In place of $HCEDGE_TOKEN."
+)
+@click.option("--no-auth", is_flag=True, help="Serve other machines with no bearer token.")
+@click.option("--max-pending", type=options.COUNT, help="Past this many waiting memes, answer 503. By default, 64.")
+@click.option(
+    "--upload-seconds", type=options.COUNT, help="Drop a request that takes longer to arrive. By default, 30."
+)
+@options.device
+@options.limits
+def serve(bundle: Path, token_file: TextIO | None, device: dict[str, Any], limits: Limits, **settings: Any) -> None:
+    """Serve POST /v1/predict, GET /health, /metrics and /openapi.json."""
+    from hcedge import serving
+    from hcedge.classifier import Classifier
+
+    token = token_file.read() if token_file else os.environ.get("HCEDGE_TOKEN")
+    if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):
+        raise click.UsageError("The token must be one word of ASCII, and not empty.")
+    serving.serve(partial(Classifier, bundle, **device, limits=limits), token=token, **options.given(**settings))
+
+
+COMMANDS = (predict, serve, build, info)

@@ -37,7 +37,13 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     slowest = max(result.milliseconds.values())
     speed = [(name, f"{ms:.1f} ms", f"{slowest / ms:.1f}x") for name, ms in result.milliseconds.items()]
     predictions = [
-        (meme.image.name, str(meme.caption), str(meme.label), f"{prediction.score:.3f}", str(prediction.label))
+        (
+            Path(str(meme.image)).name,
+            str(meme.caption),
+            str(meme.label),
+            f"{prediction.score:.3f}",
+            str(prediction.label),
+        )
         for meme, prediction in result.predictions
     ]
     again = shlex.join(["hcedge", "predict", str(folder / "bundle"), str(folder / "data" / "test.jsonl")])
@@ -95,6 +101,9 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 @click.option("-o", "--output", type=options.NEW, required=True, help="The bundle folder to write.")
 @click.option("--data", type=options.EXISTING, help="Memes for calibrating INT8. They need no labels.")
 @click.option("--check", type=options.EXISTING, help="Memes for the gate. By default, rows of --data kept apart.")
+@click.option(
+    "--reuse", type=options.EXISTING, metavar="BUNDLE", help="After retraining: try this bundle's towers first."
+)
 @options.threshold
 @click.option("--target", "targets", type=click.Choice(["cpu", "nvidia"]), multiple=True, help="Only this target.")
 @click.option(

@@ -29,7 +29,7 @@ _NOT_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".md", ".db", ".ini", 
 @dataclass(frozen=True)
 class Meme:
     id: str | int
-    image: Path
+    image: Path | bytes
     caption: str | None
     label: Any = None
     """As written. `Manifest.truth` reads it."""
@@ -69,7 +69,7 @@ class Manifest:
     def __len__(self) -> int:
         return self._count
 
-    def pairs(self) -> Iterator[tuple[Path, str | None]]:
+    def pairs(self) -> Iterator[tuple[Path | bytes, str | None]]:
         """What `Classifier.predict_many` takes."""
         return ((meme.image, meme.caption) for meme in self)
 
@@ -113,27 +113,28 @@ class Manifest:
         for line, record in read_records(self.path, _accepted_keys(self.columns, "image")):
             unseen = {name for name in unseen if column_key(name) not in map(column_key, record)}
             try:
-                yield self._meme(line, record)
+                yield read_meme(record, self.columns, self.path.parent, line)
             except ValueError as error:
                 raise ManifestError(f"{self.path}, line {line}: {error}") from error
         if unseen:
             raise ManifestError(f"{self.path} has no column {unseen.pop()!r}")
 
-    def _meme(self, line: int, record: Record) -> Meme:
-        values = {role: record[name] for role, name in _find_columns(self.columns, tuple(record)).items()}
-        for role in ("image", "caption", "id"):
-            if isinstance(values.get(role), list | dict | bool):
-                raise ValueError(f"the {role} must be text, not {type(values[role]).__name__}")
-        name = "" if values["image"] is None else str(values["image"]).strip()
-        caption, identity = values.get("caption"), values.get("id")
-        return Meme(
-            id=name if identity is None else identity.strip() if isinstance(identity, str) else identity,
-            image=self.path.parent / name.replace("\\", "/"),
-            caption=None if caption is None else str(caption),
-            label=values.get("label", record.get("gold_hate")),  # the Hateful Memes fine-grained files have only that
-            line=line,
-            fields=record,
-        )
+
+def read_meme(record: Record, columns: Columns, folder: Path, line: int = 0) -> Meme:
+    values = {role: record[name] for role, name in find_columns(columns, tuple(record)).items()}
+    for role in ("image", "caption", "id"):
+        if isinstance(values.get(role), list | dict | bool):
+            raise ValueError(f"the {role} must be text, not {type(values[role]).__name__}")
+    name = "" if values["image"] is None else str(values["image"]).strip()
+    caption, identity = values.get("caption"), values.get("id")
+    return Meme(
+        id=name if identity is None else identity if isinstance(identity, int) else str(identity).strip(),
+        image=folder / name.replace("\\", "/"),
+        caption=None if caption is None else str(caption),
+        label=values.get("label", record.get("gold_hate")),  # the Hateful Memes fine-grained files have only that
+        line=line,
+        fields=record,
+    )
 
 
 Memes = str | os.PathLike[str] | Manifest
@@ -149,7 +150,7 @@ def _accepted_keys(columns: Columns, role: str) -> list[str]:
 
 
 @lru_cache(maxsize=64)
-def _find_columns(columns: Columns, names: tuple[str, ...]) -> dict[str, str]:
+def find_columns(columns: Columns, names: tuple[str, ...]) -> dict[str, str]:
     found = {}
     for role in _USUAL_COLUMNS:
         match [name for name in names if column_key(name) in _accepted_keys(columns, role)]:

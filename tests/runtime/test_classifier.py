@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ def scores(classifier, pairs, **options):
 
 def test_the_public_names_are_pinned():
     assert [name for name in hcedge.__all__ if getattr(hcedge, name)] == [
+        "AsyncClassifier",
         "BundleError",
         "Classifier",
         "Columns",
@@ -30,6 +32,7 @@ def test_the_public_names_are_pinned():
         "Manifest",
         "ManifestError",
         "MissingExtraError",
+        "OverloadedError",
         "Prediction",
         "build",
         "evaluate",
@@ -130,11 +133,14 @@ import os, sys, gc
 from hcedge import Classifier
 used, unused = (Classifier(sys.argv[1], "cpu", threads=4) for _ in range(2))
 before = used.predict(sys.argv[2], "tea").score
+def same():
+    return {result.score for result in used.predict_many([(sys.argv[2], "tea")] * 40, batch_size=1)} == {before}
+used.backend.narrow()
 if os.fork() == 0:
-    print(used.predict(sys.argv[2], "tea").score == before, flush=True)
+    print(same(), flush=True)
     used.close(); gc.collect()
     sys.exit(0)
-print(os.wait()[1], used.predict(sys.argv[2], "tea").score == before)
+print(os.wait()[1], same())
 """
 
 
@@ -150,3 +156,27 @@ def test_every_ordinary_file_scores(fp32, data):
     assert {path.name: result.error for path, result in results.items() if result.error} == {}
     upright = [fp32.preprocessor.frames(path)[1].astype(int) for path in files if path.parent.name == "exif"]
     assert all(np.abs(pixels - upright[0]).mean() < 2 for pixels in upright)
+
+
+def test_a_source_may_reuse_its_buffer_or_its_file(bundle, memes, reference_scores, tmp_path):
+    def refill_file():
+        for meme in memes:
+            yield shutil.copy(meme.image, tmp_path / "next"), meme.caption
+
+    def refill_buffer():
+        buffer = bytearray()
+        for meme in memes:
+            buffer[:] = meme.image.read_bytes()
+            yield buffer, meme.caption
+
+    classifier = Classifier(bundle, "cpu", "fp32", threads=3)
+    for pairs in (refill_file(), refill_buffer()):
+        assert scores(classifier, pairs, batch_size=2) == pytest.approx(reference_scores, abs=1e-4)
+
+
+def test_a_bundle_that_changes_on_disk_does_not_change_a_loaded_classifier(bundle_copy, manifest, reference_scores):
+    classifier = Classifier(bundle_copy, "cpu", "fp32", threads=2)
+    (bundle_copy / "cpu-fp32").rename(bundle_copy / "earlier")
+    (bundle_copy / "cpu-int8").rename(bundle_copy / "cpu-fp32")
+    assert classifier.backend.narrow() is classifier.backend
+    assert scores(classifier, manifest.pairs()) == pytest.approx(reference_scores, abs=1e-4)

@@ -14,7 +14,7 @@ def test_bench_covers_every_variant_and_stage(cli, bundle):
     for timing in timings:
         assert 0 < timing["latency_ms"]["p50"] <= timing["latency_ms"]["p95"] <= timing["latency_ms"]["p99"]
         assert list(timing["stage_ms"]) == ["decode", "tokenize", "image", "text", "head"]
-        assert set(timing["memes_per_second"]) == {f"batch {b}, threads {t}" for b in (8, 32) for t in (1, 2)}
+        assert set(timing["memes_per_second"]) == {f"batch {b}, threads {t}" for b in (1, 8) for t in (1, 2)}
         assert timing["megabytes"] < timing["peak_megabytes"] < 400  # its own, not that of the process with torch in it
 
 

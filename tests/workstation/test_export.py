@@ -9,6 +9,7 @@ from hcedge.bundle import Bundle
 from hcedge_export import check_parity, export, exporting, train
 from hcedge_export.quantize import cross
 from hcedge_export.selection import select_memes
+from tests.upstream import Upstream
 
 CPU_INT8 = ("--target", "cpu", "--precision", "int8")
 
@@ -128,3 +129,22 @@ def test_a_large_cross_head_gets_an_int8_form(tiny, training_manifest, manifest,
     assert (result.problems, (tmp_path / "bundle" / "head.onnx").exists()) == ([], False)
     for name, operator in (("cpu-int8", "MatMulIntegerToFloat"), ("nvidia-int8", "DequantizeLinear")):
         assert operator in [node.op_type for node in onnx.load(tmp_path / "bundle" / name / "head.onnx").graph.node]
+
+
+def test_a_retrained_head_reuses_the_towers_and_faces_the_gate(cli, tiny, training_manifest, manifest, tmp_path):
+    train(training_manifest, tmp_path / "model", backbone=str(tiny / "clip"), dim=16, seed=1)
+    command = ("export", tmp_path / "model", "--reuse", tiny / "bundle", "-o", tmp_path / "bundle")
+    assert "needs --check" in cli(*command, status=2).stderr
+    strict = ("--check", manifest.path, "--tolerance", "int8.mean_difference=1e-7", *CPU_INT8)
+    assert "failed the gate" in cli(*command, *strict, status=1).stderr
+    cli(*command, "--check", manifest.path)
+    new, earlier = variants(tmp_path / "bundle"), variants(tiny / "bundle")
+    assert {name: (v.image, v.text) for name, v in new.items()} == {
+        name: (v.image, v.text) for name, v in earlier.items()
+    }
+    assert check_parity(tmp_path / "bundle", manifest, tmp_path / "model").passed
+
+
+def test_towers_of_another_backbone_are_not_reused(bundle, manifest, tmp_path):
+    with pytest.raises(HcedgeError, match="other towers"):
+        export(Upstream().save(tmp_path / "model.ckpt"), tmp_path / "bundle", check=manifest, reuse=bundle)

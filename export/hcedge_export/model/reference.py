@@ -100,6 +100,8 @@ class TorchTowers:
 
 
 class TorchBackend(TorchTowers):
+    lanes = 1
+
     def __init__(self, backbone: Backbone, head: Head, device: torch.device) -> None:
         super().__init__(backbone, device)
         self._head = head.eval()
@@ -108,6 +110,9 @@ class TorchBackend(TorchTowers):
     def hardware(self) -> str:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu_name()
         return f"{name}, PyTorch {torch.__version__}"
+
+    def narrow(self) -> "TorchBackend":
+        return self
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
         return self.encode_frames(pixels), self.encode_windows(windows)

@@ -1,0 +1,113 @@
+"""The model's towers as each peer's own tools write them. Each step makes what it needs first, and keeps its files."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+import transformers
+
+from benchmarks.race.peers import INPUTS, tower_input
+from hcedge import Classifier, Manifest
+from hcedge_export import load_model
+from tests.upstream import Upstream
+
+_CALIBRATION_MEMES = 64
+
+
+@dataclass
+class Converter:
+    model: Path
+    bundle: Path
+    data: Path
+    folder: Path
+
+    def make(self, form, tower):
+        path = self.folder / form / tower
+        if not (path / "done").exists():
+            path.mkdir(parents=True, exist_ok=True)
+            getattr(self, form)(tower, path)
+            (path / "done").touch()
+        return path
+
+    @cached_property
+    def _upstream(self):
+        return Upstream.around(load_model(self.model).backbone)
+
+    def _calibration(self, tower):
+        with Classifier(self.bundle, "cpu") as classifier:
+            spec, pairs = load_model(self.model).backbone.spec, list(Manifest(self.data).pairs())
+            chosen = np.random.default_rng(0).permutation(len(pairs))[:_CALIBRATION_MEMES]
+            views = [classifier.preprocessor.prepare(*pairs[row]) for row in chosen]
+        parts = [meme.pixels[:1] if tower == "image" else meme.windows[:1] for meme in views]
+        return [{INPUTS[tower]: tower_input(tower, part, spec.mean, spec.std)} for part in parts]
+
+    def _onnx(self, tower):
+        return self.make("optimum", tower) / "model.onnx"
+
+    def transformers(self, tower, path):
+        getattr(self._upstream, f"{tower}_encoder").save_pretrained(path)
+
+    def optimum(self, tower, path):
+        from optimum.exporters.onnx import export, model_configs
+
+        kind, settings = {
+            "image": (transformers.CLIPVisionModel, model_configs.CLIPVisionModelOnnxConfig),
+            "text": (transformers.CLIPTextModel, model_configs.CLIPTextOnnxConfig),
+        }[tower]
+        model = kind.from_pretrained(self.make("transformers", tower)).eval()
+        with torch.no_grad():
+            export(model, settings(model.config), path / "model.onnx", disable_dynamic_axes_fix=True)
+
+    def fused(self, tower, path):
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        config = transformers.AutoConfig.from_pretrained(self.make("transformers", tower))
+        fused = optimize_model(
+            str(self._onnx(tower)), "clip", config.num_attention_heads, config.hidden_size, opt_level=0
+        )
+        onnx.save(fused.model, path / "model.onnx")
+
+    # optimum's quantizer passes these settings on to ONNX Runtime's. Seven-bit weights are its advice for AVX2.
+    def dynamic(self, tower, path):
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(self._onnx(tower), path / "model.onnx", ["MatMul"], per_channel=True, reduce_range=True)
+
+    def static(self, tower, path):
+        from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+        inputs = itertools.chain(self._calibration(tower), [None])
+        reader = type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(inputs)})()
+        quantize_static(
+            self._onnx(tower),
+            path / "model.onnx",
+            reader,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+            extra_options={"MatMulConstBOnly": True},
+        )
+
+    def openvino(self, tower, path):
+        import openvino
+
+        model = openvino.Core().read_model(self._onnx(tower))
+        if tower == "image":
+            model.reshape([-1, *self._calibration(tower)[0][INPUTS[tower]].shape[1:]])
+        openvino.save_model(model, path / "model.xml", compress_to_fp16=False)
+
+    def nncf(self, tower, path):
+        import nncf
+        import openvino
+
+        model = openvino.Core().read_model(self.make("openvino", tower) / "model.xml")
+        inputs = self._calibration(tower)
+        model = nncf.quantize(
+            model, nncf.Dataset(inputs), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(inputs)
+        )
+        openvino.save_model(model, path / "model.xml", compress_to_fp16=False)

@@ -1,0 +1,56 @@
+"""One route, in a process of its own, so that its memory and its threads are its own."""
+
+import time
+
+from benchmarks.race.peers import PEERS, Peer
+from hcedge import Classifier, Limits
+from hcedge.bundle import Bundle
+from hcedge.latency import peak_megabytes
+from hcedge.machine import usable_cores
+from hcedge.preprocessing import Preprocessor
+from hcedge.scoring import BATCH_SIZE, Scorer
+
+_route = {"batch_size": BATCH_SIZE}
+
+
+def load(name, bundle, folder, pixel_statistics, pairs):
+    """Gives the peak memory at batch 1."""
+    if name in PEERS:
+        index = Bundle.read(bundle)
+        peer = Peer(name, folder, bundle / index.variants[0].head.onnx.path, pixel_statistics, usable_cores())
+        preprocessor = Preprocessor(index.preprocessing, index.load_tokenizer(bundle), Limits())
+        _route["scorer"] = Scorer(name, preprocessor, peer, index.outputs)
+    else:
+        _route["scorer"] = Classifier(bundle, "cpu", name.split()[1].lower())
+    singly(pairs)
+    return peak_megabytes()
+
+
+def tune(pairs, batch_sizes):
+    """Give a peer its fastest bulk setting. hcedge keeps its defaults."""
+    backend, seconds = _route["scorer"].backend, {}
+    if isinstance(backend, Peer):
+        for setting in ((lanes, size) for lanes in {1, usable_cores()} for size in batch_sizes):
+            backend.lanes, _route["batch_size"] = setting
+            in_bulk(pairs[: setting[0] * setting[1]])
+            seconds[setting] = in_bulk(pairs)[0]
+        backend.lanes, _route["batch_size"] = min(seconds, key=seconds.get)
+    in_bulk(pairs)
+    return f"{backend.lanes} x {_route['batch_size']}"
+
+
+def singly(pairs):
+    """The seconds of each meme, after one to wake the caches."""
+    seconds = []
+    for pair in (pairs[-1], *pairs):
+        start = time.perf_counter()
+        _route["scorer"].predict(*pair)
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]
+
+
+def in_bulk(pairs):
+    start = time.perf_counter()
+    results = _route["scorer"].predict_many(pairs, batch_size=_route["batch_size"])
+    scores = [list(result.scores.values()) for result in results]
+    return time.perf_counter() - start, scores
