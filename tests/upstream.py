@@ -74,8 +74,8 @@ class Upstream(nn.Module):
 
     @classmethod
     def around(cls, backbone, **head):
-        """With the weights of this backbone, or of OpenAI's of this name, in its encoders."""
-        backbone = load_backbone(backbone) if isinstance(backbone, str) else backbone
+        """With OpenAI's weights in its encoders."""
+        backbone = load_backbone(backbone)
         vision, text = backbone.spec.architecture.vision_cfg, backbone.spec.architecture.text_cfg
 
         def shape(tower):

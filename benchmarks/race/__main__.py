@@ -18,13 +18,12 @@ import click
 import numpy as np
 
 from benchmarks.race import runner
-from benchmarks.race.peers import INPUTS, PEERS
+from benchmarks.race.peers import PEERS
 from hcedge import Manifest, tables
 from hcedge.bundle import Bundle
 from hcedge.gate import TOLERANCES, judge
 from hcedge.machine import cache_folder, cpu_name, usable_cores
-from hcedge.parity import saved_run, truth_if_any
-from hcedge.runs import run_memes
+from hcedge.parity import truth_if_any
 
 ROUTES = (*PEERS, "hcedge FP32", "hcedge INT8")
 PACKAGES = ("torch", "transformers", "optimum", "onnxruntime", "openvino", "nncf")
@@ -67,19 +66,6 @@ def own_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def prepare(model, bundle, data, folder, names, memes, reference):
-    """Convert the towers for the peers, and give the reference's scores. PyTorch's memory goes with this process."""
-    from benchmarks.race.converting import Converter
-    from hcedge_export import load_model
-
-    converter, loaded = Converter(model, bundle, data, folder), load_model(model)
-    for form in (PEERS[name][0] for name in names if name in PEERS):
-        for tower in INPUTS:
-            converter.make(form, tower)
-    run = saved_run(reference, memes, loaded.outputs) if reference else run_memes(loaded.reference(), memes, len(memes))
-    return run.scores, (loaded.backbone.spec.mean, loaded.backbone.spec.std)
-
-
 def table(routes):
     rivals = [route for route in routes if route.name in PEERS and route.passes]
     quickest, busiest = min(route.milliseconds for route in rivals), max(route.rate for route in rivals)
@@ -118,7 +104,9 @@ def main(model, bundle, memes, data, reference, names, rows, round_rows, single,
     practice = list(Manifest(data).pairs())[: usable_cores() * max(batch_sizes)]
     folder = cache_folder() / "race" / index.model.fingerprint[:16]
     with own_process() as process:
-        expected, pixels = process.submit(prepare, model, bundle, data, folder, names, listed, reference).result()
+        expected, pixels = process.submit(
+            runner.prepare, model, bundle, data, folder, names, listed, reference
+        ).result()
     routes = [Route(name, own_process()) for name in names]
     for route in routes:
         route.megabytes = route.call(runner.load, route.name, bundle, folder, pixels, practice[:3])

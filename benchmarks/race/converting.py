@@ -13,7 +13,7 @@ import transformers
 from benchmarks.race.peers import INPUTS, tower_input
 from hcedge import Classifier, Manifest
 from hcedge_export import load_model
-from tests.upstream import Upstream
+from tests.upstream import transformers_names
 
 _CALIBRATION_MEMES = 64
 
@@ -34,12 +34,12 @@ class Converter:
         return path
 
     @cached_property
-    def _upstream(self):
-        return Upstream.around(load_model(self.model).backbone)
+    def _backbone(self):
+        return load_model(self.model).backbone
 
     def _calibration(self, tower):
         with Classifier(self.bundle, "cpu") as classifier:
-            spec, pairs = load_model(self.model).backbone.spec, list(Manifest(self.data).pairs())
+            spec, pairs = self._backbone.spec, list(Manifest(self.data).pairs())
             chosen = np.random.default_rng(0).permutation(len(pairs))[:_CALIBRATION_MEMES]
             views = [classifier.preprocessor.prepare(*pairs[row]) for row in chosen]
         parts = [meme.pixels[:1] if tower == "image" else meme.windows[:1] for meme in views]
@@ -49,7 +49,24 @@ class Converter:
         return self.make("optimum", tower) / "model.onnx"
 
     def transformers(self, tower, path):
-        getattr(self._upstream, f"{tower}_encoder").save_pretrained(path)
+        architecture, prefix = self._backbone.spec.architecture, f"{tower}_encoder."
+        shape = architecture.vision_cfg if tower == "image" else architecture.text_cfg
+        sizes = {
+            "hidden_size": shape.width,
+            "intermediate_size": int(shape.mlp_ratio * shape.width),
+            "num_hidden_layers": shape.layers,
+            "hidden_act": "quick_gelu" if architecture.quick_gelu else "gelu",
+        }
+        if tower == "image":
+            sizes |= {"image_size": shape.image_size, "patch_size": shape.patch_size}
+            config = transformers.CLIPVisionConfig(num_attention_heads=shape.width // shape.head_width, **sizes)
+            inner = (model := transformers.CLIPVisionModel(config)).vision_model
+        else:
+            config = transformers.CLIPTextConfig(num_attention_heads=shape.heads, **sizes)
+            inner = (model := transformers.CLIPTextModel(config)).text_model
+        weights = transformers_names(self._backbone.clip.state_dict())
+        inner.load_state_dict({name.removeprefix(prefix): value for name, value in weights if name.startswith(prefix)})
+        model.save_pretrained(path)
 
     def optimum(self, tower, path):
         from optimum.exporters.onnx import export, model_configs

@@ -2,15 +2,30 @@
 
 import time
 
-from benchmarks.race.peers import PEERS, Peer
+from benchmarks.race.peers import INPUTS, PEERS, Peer
 from hcedge import Classifier, Limits
 from hcedge.bundle import Bundle
 from hcedge.latency import peak_megabytes
 from hcedge.machine import usable_cores
+from hcedge.parity import saved_run
 from hcedge.preprocessing import Preprocessor
+from hcedge.runs import run_memes
 from hcedge.scoring import BATCH_SIZE, Scorer
 
 _route = {"batch_size": BATCH_SIZE}
+
+
+def prepare(model, bundle, data, folder, names, memes, reference):
+    """Convert the towers for the peers, and give the reference's scores. PyTorch's memory goes with this process."""
+    from benchmarks.race.converting import Converter
+    from hcedge_export import load_model
+
+    converter, loaded = Converter(model, bundle, data, folder), load_model(model)
+    for form in (PEERS[name][0] for name in names if name in PEERS):
+        for tower in INPUTS:
+            converter.make(form, tower)
+    run = saved_run(reference, memes, loaded.outputs) if reference else run_memes(loaded.reference(), memes, len(memes))
+    return run.scores, (loaded.backbone.spec.mean, loaded.backbone.spec.std)
 
 
 def load(name, bundle, folder, pixel_statistics, pairs):

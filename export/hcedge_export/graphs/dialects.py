@@ -37,6 +37,12 @@ class Dialect(GraphBuilder):
         mixed = self.op("MatMul", self.op("Softmax", logits, axis=-1), value)
         return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
 
+    def self_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value:
+        width = len(qkv.weight)
+        with self.scope("qkv"):
+            parts = self.ops("Split", self.linear(x, qkv), [width] * 3, outputs=3, axis=2)
+        return self.attention(parts, heads, width, causal_mask)
+
     def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
         return self.op("Gather", table, ids)
 
@@ -47,10 +53,22 @@ class CpuDialect(Dialect):
     def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
         if not isinstance(layer, Int8Linear):
             return super().linear(x, layer)
-        step, zero_point = self.value(layer.step), self.value(np.uint8(layer.zero_point))
-        steps = self.op("QuantizeLinear", x, step, zero_point)
+        steps, step, zero_point = self._quantize(x, layer)
         operands = (steps, layer.codes, step, layer.scales, zero_point, None, layer.code_bias)
         return self.op("MatMulIntegerToFloat", *operands, domain=MICROSOFT)
+
+    def self_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value:
+        """QAttention writes each head's product where attention reads it, with no split or transpose between."""
+        if not isinstance(qkv, Int8Linear):
+            return super().self_attention(x, qkv, heads, causal_mask)
+        steps, step, zero_point = self._quantize(x, qkv)
+        operands = (steps, qkv.codes, qkv.code_bias, step, qkv.scales, None, zero_point)
+        causal = int(causal_mask is not None)
+        return self.op("QAttention", *operands, num_heads=heads, scale=1.0, unidirectional=causal, domain=MICROSOFT)
+
+    def _quantize(self, x: ir.Value, layer: Int8Linear) -> tuple[ir.Value, ir.Value, ir.Value]:
+        step, zero_point = self.value(layer.step), self.value(np.uint8(layer.zero_point))
+        return self.op("QuantizeLinear", x, step, zero_point), step, zero_point
 
     def activation(self, x: ir.Value, *, quick: bool) -> ir.Value:
         if quick:

@@ -75,17 +75,15 @@ def _embed_tokens(graph: Dialect, embedding: TokenEmbedding) -> _Embedded:
 
 def _attend(graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: _Embedded, *, last: bool) -> ir.Value:
     """The stream after attention. Only the pooled token leaves the last block, so the others are dropped here."""
-    width, mask = tower.width, embedded.mask
-    normed = graph.norm(x, block.attention_norm)
-    with graph.scope("qkv"):
-        if last:
-            x, mask = embedded.pool(x), embedded.pooled_mask
+    width, normed = tower.width, graph.norm(x, block.attention_norm)
+    if last:
+        with graph.scope("qkv"):
             query = graph.linear(embedded.pool(normed), block.qkv.columns(slice(width)))
             keys_and_values = graph.linear(normed, block.qkv.columns(slice(width, None)))
             qkv = [query, *graph.ops("Split", keys_and_values, [width] * 2, outputs=2, axis=2)]
-        else:
-            qkv = graph.ops("Split", graph.linear(normed, block.qkv), [width] * 3, outputs=3, axis=2)
-    mixed = graph.attention(qkv, tower.heads, width, mask)
+        x, mixed = embedded.pool(x), graph.attention(qkv, tower.heads, width, embedded.pooled_mask)
+    else:
+        mixed = graph.self_attention(normed, block.qkv, tower.heads, embedded.mask)
     with graph.scope("attention_output"):
         return graph.op("Add", x, graph.linear(mixed, block.attention_output))
 
