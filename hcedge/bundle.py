@@ -86,6 +86,8 @@ class Variant(msgspec.Struct, frozen=True):
     """Layers that were returned to float so that INT8 passes."""
     fp32_layers: tuple[str, ...] = ()
     """Parts of an FP16 graph that stay in FP32 because they could overflow."""
+    reduced_decoding: bool = False
+    """Whether large JPEGs are decoded at a reduced size, as they were for the gate."""
 
     @property
     def name(self) -> str:

@@ -39,11 +39,12 @@ class Classifier(Scorer):
             raise ValueError("threads must be at least 1")
         folder = Path(bundle)
         self.bundle = Bundle.read(folder)
-        preprocessor = Preprocessor(
-            self.bundle.preprocessing, self.bundle.load_tokenizer(folder), limits or Limits(), threads
-        )
+        tokenizer = self.bundle.load_tokenizer(folder)
         request = Request(folder, self.bundle, precision, target, threads, engine_options or EngineOptions())
         self.device, variant, backend = open_backend(request, device)
+        preprocessor = Preprocessor(
+            self.bundle.preprocessing, tokenizer, limits or Limits(), threads, variant.reduced_decoding
+        )
         self.precision = variant.precision
         self.tolerances = variant.parity.tolerances
         super().__init__(variant.name, preprocessor, backend, self.bundle.outputs, self.bundle.model.fingerprint)

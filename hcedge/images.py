@@ -68,10 +68,13 @@ def is_image(path: Path) -> bool:
     return False
 
 
-def frames(source: ImageSource, limits: Limits, windows: int = 1) -> Iterator[tuple[int, Image.Image]]:
-    """The frames to score, in RGB at full size, each with its number. One is valid until the next is asked for.
+def frames(
+    source: ImageSource, limits: Limits, windows: int = 1, enough: int | None = None
+) -> Iterator[tuple[int, Image.Image]]:
+    """The frames to score, in RGB, each with its number. One is valid until the next is asked for.
 
-    `windows` is how many caption windows each frame will be paired with.
+    `windows` is how many caption windows each frame will be paired with. A JPEG is decoded at a half, a quarter or an
+    eighth of its size if that leaves `enough` pixels on each side.
     """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
         raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
@@ -80,6 +83,8 @@ def frames(source: ImageSource, limits: Limits, windows: int = 1) -> Iterator[tu
         if 0 in image.size:
             raise InputError("the image has no pixels")
         limits.check(megapixels=image.width * image.height / 1e6)
+        if enough and image is not source:
+            image.draft(None, (enough, enough))
         position = image.tell()
         for number in sampled_frames(image, limits, windows):
             yield number, _as_seen(image)

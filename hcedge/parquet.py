@@ -9,7 +9,7 @@ from typing import Any
 
 from hcedge.errors import ManifestError, needs_extra
 from hcedge.files import whole_file
-from hcedge.manifests import Columns, Meme, find_columns, read_meme
+from hcedge.manifests import Columns, Meme, find_columns, read_meme, warn_of_ocr
 from hcedge.prediction import Output
 from hcedge.results import Row
 
@@ -68,6 +68,8 @@ class ParquetMemes:
                 raise ManifestError(f"cannot read {file} as Parquet: {error}") from error
         if not self._count:
             raise ManifestError(f"{path} lists no memes")
+        if not any("caption" in part.names for part in self.parts):
+            warn_of_ocr(path)
 
     def __len__(self) -> int:
         return self._count

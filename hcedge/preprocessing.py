@@ -41,6 +41,8 @@ class Preprocessor:
     limits: Limits = field(default_factory=Limits)
     threads: int | None = None
     """For OCR."""
+    reduced_decoding: bool = False
+    """Decode a large JPEG at no less than twice the tower's size. That changes pixels a little."""
 
     def prepare(self, image: ImageSource, caption: str | None) -> Views:
         """A caption of None is missing, and is read from the image. An empty one is a caption like any other."""
@@ -54,7 +56,7 @@ class Preprocessor:
     def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
         """The numbers and pixels of the frames to score."""
         size = self.settings.image_size
-        frames = images.frames(image, self.limits, windows)
+        frames = images.frames(image, self.limits, windows, 2 * size if self.reduced_decoding else None)
         squashed = {number: images.squash(frame, size) for number, frame in frames}
         return list(squashed), np.stack(list(squashed.values()))
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hcedge.backends.ort import CpuBackend
@@ -84,7 +84,9 @@ class Gate:
         in_fp32: Sequence[str],
     ) -> Outcome:
         memes, truth = self.selection.check, self.selection.truth
-        with Scorer(recipe.name, self.preprocessor, CpuBackend(paths), self.model.outputs) as scorer:
+        # Its error is small beside INT8's own, and past what the float variants are allowed.
+        preprocessor = replace(self.preprocessor, reduced_decoding=recipe.precision == "int8")
+        with Scorer(recipe.name, preprocessor, CpuBackend(paths), self.model.outputs) as scorer:
             report = hold_against(
                 scorer, memes, truth, self.expected, recipe.precision, self.tolerances[recipe.precision]
             ).report
@@ -104,6 +106,7 @@ class Gate:
             memory_megabytes=round(weights / 1e6 + recipe.activation_megabytes(towers)),
             fp32_layers=tuple(in_fp32),
             float_layers=tuple(float_layers),
+            reduced_decoding=preprocessor.reduced_decoding,
         )
         return Outcome(report, variant, tuple(float_layers))
 

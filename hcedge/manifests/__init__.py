@@ -96,7 +96,7 @@ class Manifest:
         if not captioned:
             raise ManifestError(f"{self.path} lists no memes")
         if self.path.is_file() and not captioned[True]:
-            log.warning("%s has no captions, so OCR reads them. If it has, name them with --caption-column", self.path)
+            warn_of_ocr(self.path)
         return captioned.total()
 
     def _folder_memes(self, folder: Path) -> Iterator[Meme]:
@@ -142,6 +142,10 @@ Memes = str | os.PathLike[str] | Manifest
 
 def as_manifest(memes: Memes) -> Manifest:
     return memes if isinstance(memes, Manifest) else Manifest(memes)
+
+
+def warn_of_ocr(path: str | os.PathLike[str]) -> None:
+    log.warning("%s has no captions, so OCR reads them. If it has, name them with --caption-column", path)
 
 
 def _accepted_keys(columns: Columns, role: str) -> list[str]:

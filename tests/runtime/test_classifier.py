@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 import hcedge
 from hcedge import Classifier, DeviceError, InputError, Limits
@@ -180,3 +180,16 @@ def test_a_bundle_that_changes_on_disk_does_not_change_a_loaded_classifier(bundl
     (bundle_copy / "cpu-int8").rename(bundle_copy / "cpu-fp32")
     assert classifier.backend.narrow() is classifier.backend
     assert scores(classifier, manifest.pairs()) == pytest.approx(reference_scores, abs=1e-4)
+
+
+def test_only_int8_decodes_a_large_jpeg_at_a_reduced_size(fp32, bundle, memes, tmp_path):
+    int8, exif = Classifier(bundle, "cpu", "int8"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for size, reduced in (((900, 600), True), ((900, 120), False)):
+        Image.open(memes[0].image).convert("RGB").resize(size).save(path := tmp_path / "a.jpg", exif=exif)
+        whole = np.asarray(ImageOps.exif_transpose(Image.open(path)).resize((32, 32)), int)
+        assert np.array_equal(fp32.preprocessor.frames(path)[1][0], whole)
+        difference = np.abs(int8.preprocessor.frames(path)[1][0] - whole).mean()
+        assert (difference > 0, difference < 1) == (reduced, True)
+        int8.predict(opened := Image.open(path), "tea")
+        assert opened.size == size
