@@ -62,11 +62,15 @@ def one_client(port, classifier, pairs):
 
 def many_clients(port, classifier, pairs):
     async def crowd():
-        waiting, rows = iter(enumerate(request(*pair) for pair in pairs)), [[] for _ in range(CLIENTS)]
-        turns = ((taken.append(row) or data for row, data in waiting) for taken in rows)
-        answers = await asyncio.gather(*(send(port, turn) for turn in turns))
-        scores = dict(zip(np.concatenate(rows), (a[1]["score"] for some in answers for a in some), strict=True))
-        return [scores[row] for row in range(len(pairs))]
+        waiting, scores = iter(enumerate(request(*pair) for pair in pairs)), np.full(len(pairs), np.nan)
+
+        async def client():
+            rows = []
+            answers = await send(port, (rows.append(row) or data for row, data in waiting))
+            scores[rows] = [answer["score"] for _, answer, _ in answers]
+
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        return scores
 
     seconds = np.zeros(2)
     for _ in range(ROUNDS):

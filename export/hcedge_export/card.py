@@ -28,6 +28,7 @@ def model_card(bundle: Bundle) -> str:
         for variant in bundle.variants
         if variant.float_layers
     ]
+    details += [f"`{variant.name}` merges patch tokens." for variant in bundle.variants if variant.kept_tokens]
     sections = [
         "# Model card",
         '```python\nfrom hcedge import Classifier\n\nClassifier("this/folder").predict("meme.png", "its caption")\n```',

@@ -62,6 +62,7 @@ def export(
     targets: Collection[str] = (),
     precisions: Collection[str] = (),
     tolerances: Mapping[str, Tolerances] | None = None,
+    merge_tokens: bool = True,
     long_captions: LongCaptions | None = None,
     assumptions: Assumptions | None = None,
     limits: Limits | None = None,
@@ -80,6 +81,7 @@ def export(
         targets: Only these targets.
         precisions: Only these precisions.
         tolerances: By precision, limits that replace the gate's own.
+        merge_tokens: Whether `cpu-int8` may merge patch tokens, in towers that have many.
         assumptions: What an upstream checkpoint's shapes cannot settle.
     """
     if reuse and check is None:
@@ -109,6 +111,7 @@ def export(
             expected=expected,
             probes=reference_probes(reference.backend, model.preprocessor()),
             tolerances={**TOLERANCES, **(tolerances or {})},
+            merge_tokens=merge_tokens,
         )
         outcomes = list(_attempt_all(gate, recipes, reusable))
         problems += [_way_forward(outcome) for outcome in outcomes if outcome.variant is None]
@@ -170,7 +173,7 @@ def _settle_threshold(model: Model, selection: Selection, expected: Run, point: 
 def _attempt_all(gate: Gate, recipes: Sequence[Recipe], reusable: Reusable) -> Iterator[Outcome]:
     towers, int8 = describe_towers(gate.model.backbone), []
     for recipe in recipes:
-        if earlier := reusable.variants.get(recipe.name):
+        if (earlier := reusable.variants.get(recipe.name)) and (gate.merge_tokens or not earlier.kept_tokens):
             outcome = gate.attempt_reuse(recipe, towers, reusable.folder, earlier)
             if outcome.variant or (recipe.precision == "int8" and not gate.selection.can_calibrate):
                 yield outcome

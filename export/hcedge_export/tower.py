@@ -1,7 +1,7 @@
 """A CLIP tower as plain weights. Rotation, calibration and the graph writer all work on this one description."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Literal
 
@@ -126,6 +126,8 @@ class Tower:
     quick_gelu: bool
     final_norm: Norm
     unrotation: Linear | None = None
+    kept_tokens: Mapping[int, int] = field(default_factory=dict)
+    """By block, how many tokens are left after its attention. Only the graphs merge tokens."""
 
     @property
     def width(self) -> int:

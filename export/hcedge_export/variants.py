@@ -22,6 +22,7 @@ from hcedge_export.model.reference import Model, best_device
 from hcedge_export.quantize.cross import CROSS_LAYER, is_large_cross, quantize_cross
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.forward import Sample
+from hcedge_export.quantize.schedules import choose_schedule
 from hcedge_export.recipes import Recipe
 from hcedge_export.selection import Selection
 from hcedge_export.tower import Linear, Tower
@@ -53,6 +54,7 @@ class Gate:
     expected: Run
     probes: Probes
     tolerances: Mapping[str, Tolerances]
+    merge_tokens: bool
 
     def attempt(
         self, recipe: Recipe, towers: Sequence[Tower], cross: Linear | None = None, float_layers: Sequence[str] = ()
@@ -73,6 +75,7 @@ class Gate:
             shutil.copyfile(graph.weights.verify(folder), weights_path(paths[tower.name]))
             shutil.copyfile(graph.onnx.verify(folder), paths[tower.name])
             self._describe(paths[tower.name]).confined(self.folder)
+        towers = [replace(towers[0], kept_tokens=earlier.kept_tokens), towers[1]]
         return self._judge(recipe, towers, paths, earlier.float_layers, earlier.fp32_layers)
 
     def _judge(
@@ -107,13 +110,22 @@ class Gate:
             fp32_layers=tuple(in_fp32),
             float_layers=tuple(float_layers),
             reduced_decoding=preprocessor.reduced_decoding,
+            kept_tokens=dict(towers[0].kept_tokens),
         )
         return Outcome(report, variant, tuple(float_layers))
 
     def attempt_int8(self, recipe: Recipe, towers: Sequence[Tower]) -> Outcome:
-        """On a miss, return more and more layers to float, in an order that only the calibration memes decide."""
+        """On a miss, stop merging tokens, and then return layers to float in an order that calibration decides."""
         large = is_large_cross(self.model.head)
         cross = quantize_cross(self.model, self.sample, recipe.largest_code) if large else None
+        if (
+            self.merge_tokens
+            and recipe.target == "cpu"
+            and (merging := choose_schedule(self.model, towers, self.sample))
+        ):
+            if (outcome := self.attempt(recipe, [merging, towers[1]], cross)).variant:
+                return outcome
+            log.info("%s missed the gate with merged tokens. Trying without", recipe.name)
         outcome = self.attempt(recipe, towers, cross)
         if not outcome.report.parity.misses:
             return outcome

@@ -43,6 +43,7 @@ def print_bundle(bundle: Bundle) -> None:
         f"Outputs: {', '.join(output.name for output in bundle.outputs)}",
         f"Threshold: {bundle.outputs[0].threshold:g}",
         *(f"In float in {v.name}: {', '.join(v.float_layers)}" for v in bundle.variants if v.float_layers),
+        *(f"Tokens left in {v.name}, by block: {v.kept_tokens}" for v in bundle.variants if v.kept_tokens),
         *(f"In FP32 in {v.name}: {', '.join(v.fp32_layers)}" for v in bundle.variants if v.fp32_layers),
     ]
     print_sections("\n".join(map(printable, lines)), tables.variant_rows(bundle.variants))

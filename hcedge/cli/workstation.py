@@ -110,6 +110,7 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
     "--precision", "precisions", type=click.Choice(["fp32", "fp16", "int8"]), multiple=True, help="Only this one."
 )
 @click.option("--tolerance", multiple=True, metavar="NAME=X", help="Change a limit, as in int8.mean_difference=0.02.")
+@click.option("--merge-tokens/--no-merge-tokens", default=True, help="Let cpu-int8 merge patch tokens, as by default.")
 @click.option("--engines", is_flag=True, help="Then build TensorRT engines for this machine, as `hcedge build` does.")
 @options.engine_options
 @options.long_captions

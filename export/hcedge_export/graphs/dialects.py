@@ -37,11 +37,9 @@ class Dialect(GraphBuilder):
         mixed = self.op("MatMul", self.op("Softmax", logits, axis=-1), value)
         return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
 
-    def self_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value:
-        width = len(qkv.weight)
-        with self.scope("qkv"):
-            parts = self.ops("Split", self.linear(x, qkv), [width] * 3, outputs=3, axis=2)
-        return self.attention(parts, heads, width, causal_mask)
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
+        """The layer `qkv` and attention as one operator, if the target has one."""
+        return None
 
     def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
         return self.op("Gather", table, ids)
@@ -57,14 +55,15 @@ class CpuDialect(Dialect):
         operands = (steps, layer.codes, step, layer.scales, zero_point, None, layer.code_bias)
         return self.op("MatMulIntegerToFloat", *operands, domain=MICROSOFT)
 
-    def self_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value:
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
         """QAttention writes each head's product where attention reads it, with no split or transpose between."""
         if not isinstance(qkv, Int8Linear):
-            return super().self_attention(x, qkv, heads, causal_mask)
+            return None
         steps, step, zero_point = self._quantize(x, qkv)
         operands = (steps, qkv.codes, qkv.code_bias, step, qkv.scales, None, zero_point)
-        causal = int(causal_mask is not None)
-        return self.op("QAttention", *operands, num_heads=heads, scale=1.0, unidirectional=causal, domain=MICROSOFT)
+        return self.op(
+            "QAttention", *operands, num_heads=heads, scale=1.0, unidirectional=int(causal), domain=MICROSOFT
+        )
 
     def _quantize(self, x: ir.Value, layer: Int8Linear) -> tuple[ir.Value, ir.Value, ir.Value]:
         step, zero_point = self.value(layer.step), self.value(np.uint8(layer.zero_point))

@@ -5,13 +5,14 @@ and `lengths`, int32 [batch]. Each gives `features`, FP32 [batch, width].
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
 from hcedge_export.graphs.dialects import Dialect
+from hcedge_export.graphs.merging import merge_tokens, size_mask
 from hcedge_export.tower import PIXEL_CENTRE, PIXEL_STEP, Block, PatchEmbedding, TokenEmbedding, Tower
 
 _MASKED = -1e4  # gives a weight of exactly 0, and is finite in FP16
@@ -33,10 +34,15 @@ def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
             embedded = _embed_patches(graph, tower.embedding)
         else:
             embedded = _embed_tokens(graph, tower.embedding)
-    x = embedded.tokens
+    x, sizes, tokens = embedded.tokens, None, len(tower.embedding.positions)
     for index, block in enumerate(tower.blocks):
         with graph.scope(str(index)):
-            x = _attend(graph, tower, block, x, embedded, last=index == len(tower.blocks) - 1)
+            kept = tower.kept_tokens.get(index)
+            x, qkv = _attend(graph, tower, block, x, embedded, last=index == len(tower.blocks) - 1, fuse=not kept)
+            if kept:
+                with graph.scope("merging"):
+                    (x, sizes), tokens = merge_tokens(graph, x, qkv, sizes, tower.heads, (tokens, kept)), kept
+                    embedded = replace(embedded, mask=(mask := size_mask(graph, sizes)), pooled_mask=mask)
             x = graph.op("Add", x, _mlp(graph, tower, block, x))
     x = graph.norm(graph.op("Reshape", x, [-1, tower.width]), tower.final_norm)
     if tower.unrotation:
@@ -73,19 +79,28 @@ def _embed_tokens(graph: Dialect, embedding: TokenEmbedding) -> _Embedded:
     )
 
 
-def _attend(graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: _Embedded, *, last: bool) -> ir.Value:
-    """The stream after attention. Only the pooled token leaves the last block, so the others are dropped here."""
-    width, normed = tower.width, graph.norm(x, block.attention_norm)
-    if last:
-        with graph.scope("qkv"):
+def _attend(
+    graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: _Embedded, *, last: bool, fuse: bool
+) -> tuple[ir.Value, list[ir.Value]]:
+    """The stream after attention, and unless fused its queries, keys and values.
+
+    Only the pooled token leaves the last block, so the others are dropped here.
+    """
+    width, mask, normed = tower.width, embedded.mask, graph.norm(x, block.attention_norm)
+    mixed, qkv = None, []
+    with graph.scope("qkv"):
+        if last:
+            x, mask = embedded.pool(x), embedded.pooled_mask
             query = graph.linear(embedded.pool(normed), block.qkv.columns(slice(width)))
             keys_and_values = graph.linear(normed, block.qkv.columns(slice(width, None)))
             qkv = [query, *graph.ops("Split", keys_and_values, [width] * 2, outputs=2, axis=2)]
-        x, mixed = embedded.pool(x), graph.attention(qkv, tower.heads, width, embedded.pooled_mask)
-    else:
-        mixed = graph.self_attention(normed, block.qkv, tower.heads, embedded.mask)
+        elif fuse and (tower.causal or mask is None):
+            mixed = graph.fused_attention(normed, block.qkv, tower.heads, causal=tower.causal)
+        if mixed is None and not last:
+            qkv = graph.ops("Split", graph.linear(normed, block.qkv), [width] * 3, outputs=3, axis=2)
+    mixed = mixed or graph.attention(qkv, tower.heads, width, mask)
     with graph.scope("attention_output"):
-        return graph.op("Add", x, graph.linear(mixed, block.attention_output))
+        return graph.op("Add", x, graph.linear(mixed, block.attention_output)), qkv
 
 
 def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value) -> ir.Value:

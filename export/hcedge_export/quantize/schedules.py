@@ -1,0 +1,73 @@
+"""Choosing how many patch tokens an INT8 image tower can merge away."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from hcedge.arrays import Floats
+from hcedge.backends.ort import CpuBackend
+from hcedge.progress import log, progress
+from hcedge_export.graphs.builder import save_graph
+from hcedge_export.graphs.dialects import CpuInt8Dialect
+from hcedge_export.graphs.towers import tower_graph
+from hcedge_export.model.reference import Model
+from hcedge_export.quantize.forward import Sample
+from hcedge_export.tower import Tower
+
+FEWEST_TOKENS = 150  # ViT-B/32's 50 are too few to spare any
+
+_MEMES = 48
+_ERROR_GROWTH = 1.5
+# The share of tokens left, by the share of the tower's depth. The strongest comes first.
+_SCHEDULES = ({1 / 2: 0.84, 2 / 3: 0.64}, {0.6: 0.7})
+
+
+def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample) -> Tower | None:
+    """The image tower with the strongest schedule that adds at most half to INT8's own error, if there is one.
+
+    Errors are in logits, because calibration memes are often the head's training memes, whose scores are saturated.
+    The last memes are used, because such a tower is calibrated on the first hundred at most.
+    """
+    image, text = towers
+    if len(image.embedding.positions) < FEWEST_TOKENS:
+        return None
+    memes = sample[-_MEMES:]
+    reference = model.reference().backend
+    frames = [reference.encode_frames(frame[None]) for frame in progress(memes.pixels, "Features for merging")]
+    expected = _logits(model, np.concatenate(frames), reference.encode_windows(memes.windows))
+    captions = _features(text, memes)
+
+    def error(tower: Tower) -> float:
+        return float((_logits(model, _features(tower, memes), captions) - expected).abs().mean())
+
+    alone = error(image)
+    for candidate in _candidates(image):
+        growth = error(candidate) / max(alone, 1e-9)
+        log.info("Merging to %s tokens by block gives %.2f times INT8's error", dict(candidate.kept_tokens), growth)
+        if growth <= _ERROR_GROWTH:
+            return candidate
+    return None
+
+
+def _candidates(tower: Tower) -> Iterator[Tower]:
+    tokens, blocks = len(tower.embedding.positions), len(tower.blocks)
+    for schedule in _SCHEDULES:
+        kept = {round(depth * blocks): round(share * tokens) for depth, share in schedule.items()}
+        yield replace(tower, kept_tokens={block: count for block, count in kept.items() if block < blocks - 1})
+
+
+def _features(tower: Tower, memes: Sample) -> Floats:
+    with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
+        backend = CpuBackend({tower.name: save_graph(tower_graph(tower, CpuInt8Dialect), Path(folder) / "tower.onnx")})
+        if tower.causal:
+            return backend.encode_windows(memes.windows)
+        return np.concatenate([backend.encode_frames(frame[None]) for frame in progress(memes.pixels, "Merging")])
+
+
+@torch.no_grad()
+def _logits(model: Model, image: Floats, text: Floats) -> torch.Tensor:
+    return model.head.eval().forward(torch.tensor(image), torch.tensor(text))
