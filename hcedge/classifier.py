@@ -22,6 +22,7 @@ class Classifier(Scorer):
         limits: Bounds on one meme's size.
         target: "nvidia" runs the GPU's graphs even on the CPU, to check them there.
         engine_options: The largest batch and the workspace of TensorRT engines.
+        bulk: On the CPU, load only what `predict_many` needs for long lists. A lone call then gets one core.
     """
 
     def __init__(
@@ -34,13 +35,14 @@ class Classifier(Scorer):
         limits: Limits | None = None,
         target: str = "auto",
         engine_options: EngineOptions | None = None,
+        bulk: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise ValueError("threads must be at least 1")
         folder = Path(bundle)
         self.bundle = Bundle.read(folder)
         tokenizer = self.bundle.load_tokenizer(folder)
-        request = Request(folder, self.bundle, precision, target, threads, engine_options or EngineOptions())
+        request = Request(folder, self.bundle, precision, target, threads, engine_options or EngineOptions(), bulk)
         self.device, variant, backend = open_backend(request, device)
         preprocessor = Preprocessor(
             self.bundle.preprocessing, tokenizer, limits or Limits(), threads, variant.reduced_decoding

@@ -29,6 +29,7 @@ class Request:
     target: str = "auto"
     threads: int | None = None
     engine_options: EngineOptions = EngineOptions()  # noqa: RUF009
+    bulk: bool = False
 
     def variants(self, kind: str) -> list[Variant]:
         """Those that fit the request and run on this kind of device, the best first."""
@@ -114,7 +115,7 @@ def _open_cpu(request: Request, variant: Variant, _: int) -> Backend:
 
     if variant.target != "cpu" and request.target == "auto":
         log.warning("%s is made for a GPU. On a CPU it is right but slow", variant.name)
-    return CpuBackend(variant.verify(request.folder), request.threads)
+    return CpuBackend(variant.verify(request.folder), request.threads, bulk=request.bulk)
 
 
 _OPENERS = {"tensorrt": open_tensorrt, "cuda": _open_cuda, "cpu": _open_cpu}

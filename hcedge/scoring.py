@@ -90,9 +90,11 @@ class Scorer:
 
     def trace_batch(self, batch: Sequence[Pair | Views | str]) -> list[Trace]:
         """Score one batch on this thread. It may hold memes that are prepared, or the errors of those that failed."""
-        with self._turn() as (preprocessor, backend):
+        with self._counted():
+            preprocessor = replace(self.preprocessor, threads=1) if self._crowded() else self.preprocessor
             prepared = [_prepare(preprocessor, *meme) if isinstance(meme, tuple) else meme for meme in batch]
             memes = [views for views in prepared if isinstance(views, Views)]
+            backend = self.backend.narrow() if self._crowded() else self.backend
             features = _encode(backend, memes) if memes else []
             results = zip(memes, features, score_views(backend, features), strict=True)
         traces = (Trace(self._decide(views, scores), encoded) for views, encoded, scores in results)
@@ -111,17 +113,16 @@ class Scorer:
         self.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[tuple[Preprocessor, Backend]]:
-        """A call spreads over every core, until there are calls enough for most cores to have their own."""
-        backend, call = self.backend, object()
-        self._calls.add(call)
+    def _counted(self) -> Iterator[None]:
+        self._calls.add(call := object())
         try:
-            if backend.lanes > 1 and 2 * len(self._calls) > backend.lanes:
-                yield replace(self.preprocessor, threads=1), backend.narrow()
-            else:
-                yield self.preprocessor, backend
+            yield
         finally:
             self._calls.remove(call)
+
+    def _crowded(self) -> bool:
+        """A call spreads over every core, until there are calls enough for most cores to have their own."""
+        return 1 < self.backend.lanes < 2 * len(self._calls)
 
     def _batches(self, pairs: Iterable[Pair], size: int) -> Iterator[list[Pair | Views | str]]:
         batch: list[Pair | Views | str] = []

@@ -74,7 +74,7 @@ PEERS = {
 class Peer(Sessions):
     """With one lane, every call spreads over all threads. With more, calls side by side get a thread each."""
 
-    _frames_per_run, _padding_per_run = 64, 16
+    _frames_per_run, _tokens_per_run, _padding_per_run = 64, 256, 16
 
     def __init__(self, name, folder, head, pixel_statistics, threads):
         self.hardware, self.lanes, self._threads, self._narrow = name, 1, threads, None

@@ -109,6 +109,8 @@ class PatchEmbedding:
     positions: Tensor  # [1 + patches, width], with the class token in row 0
     norm: Norm
     rotation: Linear | None = None
+    rounded: Int8Linear | None = None
+    """The projection on integers, for a target that can multiply the pixels' own bytes."""
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,13 @@ with needs_extra("cpu", "running a model"):
 ENGINE = f"ONNX Runtime {onnxruntime.__version__}"
 
 _CUDA = "CUDAExecutionProvider"
-_TOKENS_PER_RUN = 256
 
 
 class Sessions(ABC):
     """The graphs `image`, `text` and `head`, with their inputs cut into runs of a useful size."""
 
     _frames_per_run: int
+    _tokens_per_run: int
     _padding_per_run: int
     _sessions: dict[str, Any]
 
@@ -58,7 +58,9 @@ class Sessions(ABC):
         group: list[int] = []
         for index in sorted(range(len(windows)), key=lambda i: len(windows[i])):
             padding = sum(len(windows[index]) - len(windows[i]) for i in group)
-            if group and ((len(group) + 1) * len(windows[index]) > _TOKENS_PER_RUN or padding > self._padding_per_run):
+            if group and (
+                (len(group) + 1) * len(windows[index]) > self._tokens_per_run or padding > self._padding_per_run
+            ):
                 yield group
                 group = []
             group.append(index)
@@ -66,11 +68,12 @@ class Sessions(ABC):
 
 
 class CpuBackend(Sessions):
-    _frames_per_run, _padding_per_run = 4, 16
+    _frames_per_run, _tokens_per_run, _padding_per_run = 2, 128, 16
     _narrow: "CpuBackend | None"
 
-    def __init__(self, graphs: Mapping[str, Path], threads: int | None = None) -> None:
+    def __init__(self, graphs: Mapping[str, Path], threads: int | None = None, *, bulk: bool = False) -> None:
         self.hardware, self.lanes = f"{cpu_name()}, {ENGINE}", threads or usable_cores()
+        self._threads = 1 if bulk else self.lanes
         self._graphs = {name: path.resolve() for name, path in graphs.items()}
         self._stamps = self._stamp()
         self._open()
@@ -82,9 +85,11 @@ class CpuBackend(Sessions):
         """
         self._follow_fork()
         with self._lock:
-            if self._narrow is None and self.lanes > 1 and self._stamp() == self._stamps:
+            if self._narrow is None and self._threads > 1 and self._stamp() == self._stamps:
                 twin = copy.copy(self)
-                towers = {name: open_session(path, 1) for name, path in self._graphs.items() if name != "head"}
+                towers = {
+                    name: open_session(path, 1, arena=False) for name, path in self._graphs.items() if name != "head"
+                }
                 twin._sessions = self._sessions | towers
                 self._narrow = twin
         return self._narrow or self
@@ -93,7 +98,7 @@ class CpuBackend(Sessions):
         self._sessions, self._narrow = {}, None
 
     def _open(self) -> None:
-        self._sessions = {name: open_session(path, self.lanes) for name, path in self._graphs.items()}
+        self._sessions = {name: open_session(path, self._threads) for name, path in self._graphs.items()}
         self._narrow = None
         self._lock, self._process = threading.Lock(), os.getpid()
 
@@ -118,7 +123,7 @@ class CpuBackend(Sessions):
 
 
 class CudaBackend(Sessions):
-    _frames_per_run, _padding_per_run = 8, _TOKENS_PER_RUN
+    _frames_per_run, _tokens_per_run, _padding_per_run = 8, 256, 256
 
     def __init__(self, graphs: Mapping[str, Path], index: int) -> None:
         self.hardware = f"GPU {index}, {ENGINE} with its CUDA provider"
@@ -162,11 +167,15 @@ def require_cuda(index: int) -> None:
         raise UnavailableError(str(error)) from error
 
 
-def open_session(graph: Path, threads: int | None = None, provider: Any = "CPUExecutionProvider") -> Any:
+def open_session(
+    graph: Path, threads: int | None = None, provider: Any = "CPUExecutionProvider", *, arena: bool = True
+) -> Any:
+    """An arena keeps the largest buffers of every run side by side, which adds up over many lanes."""
     onnxruntime.disable_telemetry_events()  # for an application that loaded it before hcedge
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 3
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = arena
     # The sessions take turns. One that went on spinning after its run would take cores from the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # Fused, the NVIDIA graphs' 8-bit weights would overflow the integer kernels of some CPUs.

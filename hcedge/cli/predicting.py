@@ -105,8 +105,11 @@ class _Job:
 @contextmanager
 def _here(bundle: Path, listed: Listed, **model: Any) -> Iterator[_Job]:
     from hcedge.bundle import is_model
+    from hcedge.machine import usable_cores
     from hcedge.results import predict_rows
+    from hcedge.scoring import BATCH_SIZE
 
+    model["device"]["bulk"] = len(listed) >= BATCH_SIZE * model["device"].get("threads", usable_cores())
     with open_scorer(bundle, **model) as scorer:
         yield _Job(
             scorer.outputs,

@@ -58,6 +58,8 @@ def test_a_score_ignores_its_batch_its_neighbours_and_the_threads(bundle, memes,
     alone = [single.predict(*pair).score for pair in pairs]
     classifier = Classifier(bundle, "cpu", precision, threads=3)
     assert scores(classifier, pairs) == pytest.approx(alone, abs=1e-4)
+    bulk = Classifier(bundle, "cpu", precision, threads=3, bulk=True)
+    assert (bulk.backend.narrow(), scores(bulk, pairs)) == (bulk.backend, pytest.approx(alone, abs=1e-4))
     assert scores(classifier, pairs[::-1], batch_size=5) == pytest.approx(alone[::-1], abs=1e-4)
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from hcedge_export.graphs.builder import MICROSOFT, GraphBuilder
-from hcedge_export.tower import NORM_EPSILON, Int8Linear, Linear, Norm
+from hcedge_export.tower import NORM_EPSILON, PIXEL_CENTRE, PIXEL_STEP, Int8Linear, Linear, Norm, PatchEmbedding
 
 
 class Dialect(GraphBuilder):
@@ -44,6 +44,15 @@ class Dialect(GraphBuilder):
     def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
         return self.op("Gather", table, ids)
 
+    def project_patches(self, pixels: ir.Value, embedding: PatchEmbedding) -> ir.Value:
+        x = self.op("Mul", self.op("Sub", self.cast(pixels, np.float32), PIXEL_CENTRE), PIXEL_STEP)
+        return self.op("MatMul", self._cut_patches(x, embedding), embedding.projection)
+
+    def _cut_patches(self, x: ir.Value, embedding: PatchEmbedding) -> ir.Value:
+        patch, grid = embedding.patch_size, embedding.image_size // embedding.patch_size
+        x = self.op("Transpose", self.op("Reshape", x, [0, grid, patch, grid, patch * 3]), perm=[0, 1, 3, 2, 4])
+        return self.op("Reshape", x, [0, grid**2, patch**2 * 3])
+
 
 class CpuDialect(Dialect):
     """ONNX Runtime's own fused operators."""
@@ -51,23 +60,24 @@ class CpuDialect(Dialect):
     def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
         if not isinstance(layer, Int8Linear):
             return super().linear(x, layer)
-        steps, step, zero_point = self._quantize(x, layer)
-        operands = (steps, layer.codes, step, layer.scales, zero_point, None, layer.code_bias)
-        return self.op("MatMulIntegerToFloat", *operands, domain=MICROSOFT)
+        return self._integer_product(self._quantize(x, layer), layer)
 
     def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
         """QAttention writes each head's product where attention reads it, with no split or transpose between."""
         if not isinstance(qkv, Int8Linear):
             return None
-        steps, step, zero_point = self._quantize(x, qkv)
-        operands = (steps, qkv.codes, qkv.code_bias, step, qkv.scales, None, zero_point)
+        steps, zero_point = self._quantize(x, qkv), np.uint8(qkv.zero_point)
+        operands = (steps, qkv.codes, qkv.code_bias, qkv.step, qkv.scales, None, zero_point)
         return self.op(
             "QAttention", *operands, num_heads=heads, scale=1.0, unidirectional=int(causal), domain=MICROSOFT
         )
 
-    def _quantize(self, x: ir.Value, layer: Int8Linear) -> tuple[ir.Value, ir.Value, ir.Value]:
-        step, zero_point = self.value(layer.step), self.value(np.uint8(layer.zero_point))
-        return self.op("QuantizeLinear", x, step, zero_point), step, zero_point
+    def _quantize(self, x: ir.Value, layer: Int8Linear) -> ir.Value:
+        return self.op("QuantizeLinear", x, layer.step, np.uint8(layer.zero_point))
+
+    def _integer_product(self, steps: ir.Value, layer: Int8Linear) -> ir.Value:
+        operands = (steps, layer.codes, layer.step, layer.scales, np.uint8(layer.zero_point), None, layer.code_bias)
+        return self.op("MatMulIntegerToFloat", *operands, domain=MICROSOFT)
 
     def activation(self, x: ir.Value, *, quick: bool) -> ir.Value:
         if quick:
@@ -76,6 +86,11 @@ class CpuDialect(Dialect):
 
 
 class CpuInt8Dialect(CpuDialect):
+    def project_patches(self, pixels: ir.Value, embedding: PatchEmbedding) -> ir.Value:
+        if embedding.rounded is None:
+            return super().project_patches(pixels, embedding)
+        return self._integer_product(self._cut_patches(pixels, embedding), embedding.rounded)
+
     def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
         """The table in 8 bits with a scale per token. Its rows are rotated, so they have no outliers."""
         scales = table.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127

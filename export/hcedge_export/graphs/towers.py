@@ -13,7 +13,7 @@ import torch
 
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.graphs.merging import merge_tokens, size_mask
-from hcedge_export.tower import PIXEL_CENTRE, PIXEL_STEP, Block, PatchEmbedding, TokenEmbedding, Tower
+from hcedge_export.tower import Block, PatchEmbedding, TokenEmbedding, Tower
 
 _MASKED = -1e4  # gives a weight of exactly 0, and is finite in FP16
 
@@ -51,12 +51,8 @@ def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
 
 
 def _embed_patches(graph: Dialect, embedding: PatchEmbedding) -> _Embedded:
-    size, patch = embedding.image_size, embedding.patch_size
-    grid = size // patch
-    x = graph.cast(graph.input("pixels", ir.DataType.UINT8, ["batch", size, size, 3]), np.float32)
-    x = graph.op("Mul", graph.op("Sub", x, PIXEL_CENTRE), PIXEL_STEP)
-    x = graph.op("Transpose", graph.op("Reshape", x, [0, grid, patch, grid, patch * 3]), perm=[0, 1, 3, 2, 4])
-    x = graph.op("MatMul", graph.op("Reshape", x, [0, grid**2, patch**2 * 3]), embedding.projection)
+    size = embedding.image_size
+    x = graph.project_patches(graph.input("pixels", ir.DataType.UINT8, ["batch", size, size, 3]), embedding)
     x = graph.op("Add", graph.op("Pad", x, [0, 1, 0, 0, 0, 0]), embedding.positions)  # the padding is the class token
     x = graph.norm(x, embedding.norm)
     if embedding.rotation:

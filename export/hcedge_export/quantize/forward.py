@@ -50,15 +50,20 @@ class Stream:
     lengths: list[int]
 
 
+def cut_patches(embedding: PatchEmbedding, sample: Sample) -> Tensor:
+    """[memes, patches, patch rows * patch columns * 3]"""
+    patch, grid = embedding.patch_size, embedding.image_size // embedding.patch_size
+    x = (torch.tensor(sample.pixels) - PIXEL_CENTRE) * PIXEL_STEP
+    return x.reshape(-1, grid, patch, grid, patch * 3).transpose(2, 3).reshape(len(x), grid**2, -1)
+
+
 def embed(tower: Tower, sample: Sample, device: torch.device) -> Stream:
     embedding = tower.embedding
     if isinstance(embedding, PatchEmbedding):
-        patch, grid = embedding.patch_size, embedding.image_size // embedding.patch_size
-        x = (torch.tensor(sample.pixels) - PIXEL_CENTRE) * PIXEL_STEP
-        x = x.reshape(-1, grid, patch, grid, patch * 3).transpose(2, 3).reshape(len(x), grid**2, -1)
-        x = embedding.norm(functional.pad(x @ embedding.projection, (0, 0, 1, 0)) + embedding.positions)
+        x = cut_patches(embedding, sample) @ embedding.projection
+        x = embedding.norm(functional.pad(x, (0, 0, 1, 0)) + embedding.positions)
         x = embedding.rotation(x) if embedding.rotation else x
-        return Stream(x.flatten(0, 1).to(device), [grid**2 + 1] * len(x))
+        return Stream(x.flatten(0, 1).to(device), [len(embedding.positions)] * len(x))
     rows = [embedding.table[window] + embedding.positions[: len(window)] for window in sample.windows]
     return Stream(torch.cat(rows).to(device), [len(row) for row in rows])
 
