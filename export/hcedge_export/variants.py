@@ -118,11 +118,9 @@ class Gate:
         """On a miss, stop merging tokens, and then return layers to float in an order that calibration decides."""
         large = is_large_cross(self.model.head)
         cross = quantize_cross(self.model, self.sample, recipe.largest_code) if large else None
-        if (
-            self.merge_tokens
-            and recipe.target == "cpu"
-            and (merging := choose_schedule(self.model, towers, self.sample))
-        ):
+        limit = self.tolerances["int8"].mean_difference or 1
+        may_merge = self.merge_tokens and recipe.target == "cpu"
+        if may_merge and (merging := choose_schedule(self.model, towers, self.sample, limit)):
             if (outcome := self.attempt(recipe, [merging, towers[1]], cross)).variant:
                 return outcome
             log.info("%s missed the gate with merged tokens. Trying without", recipe.name)

@@ -21,15 +21,16 @@ from hcedge_export.tower import Tower
 FEWEST_TOKENS = 150  # ViT-B/32's 50 are too few to spare any
 
 _MEMES = 48
-_ERROR_GROWTH = 1.5
+_ERROR_GROWTH = 2
+_SHARE_OF_LIMIT = 2 / 3  # the rest is room for memes unlike these
 # The share of tokens left, by the share of the tower's depth. The strongest comes first.
 _SCHEDULES = ({1 / 2: 0.84, 2 / 3: 0.64}, {0.6: 0.7})
 
 
-def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample) -> Tower | None:
-    """The image tower with the strongest schedule that adds at most half to INT8's own error, if there is one.
+def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample, limit: float) -> Tower | None:
+    """The image tower with the strongest schedule that stays well within `limit` of mean score difference, if any.
 
-    Errors are in logits, because calibration memes are often the head's training memes, whose scores are saturated.
+    Logits are bounded too, because calibration memes are often the head's training memes, whose scores are saturated.
     The last memes are used, because such a tower is calibrated on the first hundred at most.
     """
     image, text = towers
@@ -41,14 +42,17 @@ def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample) -> To
     expected = _logits(model, np.concatenate(frames), reference.encode_windows(memes.windows))
     captions = _features(text, memes)
 
-    def error(tower: Tower) -> float:
-        return float((_logits(model, _features(tower, memes), captions) - expected).abs().mean())
+    def errors(tower: Tower) -> tuple[float, float]:
+        logits = _logits(model, _features(tower, memes), captions)
+        difference = (logits.sigmoid() - expected.sigmoid()).abs().mean(dim=0).max()
+        return float((logits - expected).abs().mean()), float(difference)
 
-    alone = error(image)
+    alone = max(errors(image)[0], 1e-9)
     for candidate in _candidates(image):
-        growth = error(candidate) / max(alone, 1e-9)
-        log.info("Merging to %s tokens by block gives %.2f times INT8's error", dict(candidate.kept_tokens), growth)
-        if growth <= _ERROR_GROWTH:
+        error, difference = errors(candidate)
+        message = "Merging to %s tokens by block: mean score difference %.4f, and %.2f times INT8's logit error"
+        log.info(message, candidate.kept_tokens, difference, error / alone)
+        if difference <= _SHARE_OF_LIMIT * limit and error <= _ERROR_GROWTH * alone:
             return candidate
     return None
 
