@@ -4,9 +4,9 @@ import itertools
 import json
 import logging
 import math
+import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from hcedge.scoring import identity
 
 _MOST_ROWS_PER_TASK = 256
 _ACTORS_PER_READER = 32
+_MOST_READING_TASKS = 10_000
 _CORES_PER_GPU = 4
 _ATTEMPTS = 4  # in a row that give nothing
 _SCHEMA = pa.schema(
@@ -93,15 +94,15 @@ class Backfill:
         sample = _table(list(itertools.islice(memes, rows)))
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        listed = ray.data.from_items([{"part": part} for part in range(len(parts))], override_num_blocks=len(parts))
+        listed = ray.data.from_items(parts, override_num_blocks=min(len(parts), _MOST_READING_TASKS))
         listed.context.enable_progress_bars = False
         listed.context.execution_options.preserve_order = True
         listed.context.target_max_block_size = sample.nbytes  # a block is one task, and by default 128 MB of paths
         # Only the driver's node is sure to have the list. Readers claim no core, because the actors hold them all.
         read = listed.map_batches(
             _read,  # type: ignore[arg-type]
-            fn_args=[parts, rows],
-            batch_size=1,
+            fn_args=[rows],
+            batch_format="pyarrow",
             compute=ray.data.TaskPoolStrategy(size=math.ceil(self._actors / _ACTORS_PER_READER)),
             num_cpus=0,
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
@@ -119,22 +120,17 @@ class Backfill:
         )
 
 
-@dataclass(frozen=True)
-class _Part:
-    memes: Iterable[Meme]
-    done: int
-
-
-def _remaining(parts: Iterable[Any], done: int) -> Iterator[_Part]:
+def _remaining(parts: Iterable[Any], done: int) -> Iterator[Row]:
+    """The lists that can be read on their own, each with how many of its memes to pass over."""
     for part in parts:
         if done < len(part):
-            yield _Part(part, done)
+            yield {"memes": pickle.dumps(part), "done": done}
         done = max(done - len(part), 0)
 
 
-def _read(batch: dict[str, Any], parts: Sequence[_Part], rows: int) -> Iterator[pa.Table]:
-    for index in batch["part"]:
-        memes = itertools.islice(parts[index].memes, parts[index].done, None)
+def _read(parts: pa.Table, rows: int) -> Iterator[pa.Table]:
+    for part in parts.to_pylist():
+        memes = itertools.islice(pickle.loads(part["memes"]), part["done"], None)
         while some := list(itertools.islice(memes, rows)):
             yield _table(some)
 

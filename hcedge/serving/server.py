@@ -1,6 +1,5 @@
 """Running the app under uvicorn."""
 
-import asyncio
 import ipaddress
 import logging
 import signal
@@ -81,10 +80,12 @@ class _Connection(H11Protocol):
     def __init__(self, upload_seconds: float, **settings: Any) -> None:
         super().__init__(**settings)
         self._upload_seconds = upload_seconds
-        self._timer: asyncio.TimerHandle | None = self.loop.call_later(upload_seconds, self._expire)
+        self._timer, self._receiving = self.loop.call_later(upload_seconds, self._expire), False
 
     def data_received(self, data: bytes) -> None:
-        self._timer = self._timer or self.loop.call_later(self._upload_seconds, self._expire)
+        if not self._receiving:
+            self._disarm()
+            self._timer, self._receiving = self.loop.call_later(self._upload_seconds, self._expire), True
         super().data_received(data)
 
     def on_response_complete(self) -> None:
@@ -96,9 +97,8 @@ class _Connection(H11Protocol):
         super().connection_lost(exc)
 
     def _disarm(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
+        self._timer.cancel()
+        self._receiving = False
 
     def _expire(self) -> None:
         if not self.cycle or self.cycle.more_body or self.cycle.response_complete:  # else the client waits for us

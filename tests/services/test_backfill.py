@@ -66,6 +66,7 @@ def test_a_local_run_resumes_to_the_single_process_results(cli, bundle, archive,
 
 
 def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes, reference_scores):
+    earlier = set(psutil.net_connections())  # other tests download weights
     with connect():
         rows = [{"key": key, "file": str(meme.image), "words": meme.caption} for key, meme in enumerate(memes[:8])]
         scored = ray.data.from_items(rows, override_num_blocks=1).map_batches(
@@ -77,7 +78,8 @@ def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes,
         )
         scores = {row["key"]: row["prediction"]["score"] for row in scored.take_all()}
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        addresses = {c.laddr.ip for c in psutil.net_connections() if c.pid in {process.pid for process in processes}}
+        ours, taken = {process.pid for process in processes}, {connection.laddr for connection in earlier}
+        addresses = {c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.laddr not in taken}
         assert not any("dashboard/dashboard.py" in " ".join(process.cmdline()) for process in processes)
     assert scores == pytest.approx(dict(enumerate(reference_scores[:8])), abs=1e-4)
     assert addresses
