@@ -89,7 +89,10 @@ class Gate:
         memes, truth = self.selection.check, self.selection.truth
         # Its error is small beside INT8's own, and past what the float variants are allowed.
         preprocessor = replace(self.preprocessor, reduced_decoding=recipe.precision == "int8")
-        with Scorer(recipe.name, preprocessor, CpuBackend(paths), self.model.outputs) as scorer:
+        backend = CpuBackend(paths)
+        if is_large_cross(self.model.head):  # on the CPU, each run of NVIDIA's INT8 form expands all its weights
+            backend.lanes = 1
+        with Scorer(recipe.name, preprocessor, backend, self.model.outputs) as scorer:
             report = hold_against(
                 scorer, memes, truth, self.expected, recipe.precision, self.tolerances[recipe.precision]
             ).report
