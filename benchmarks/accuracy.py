@@ -11,16 +11,17 @@ from typing import get_args
 
 import click
 import numpy as np
+from hcedge.bundle.settings import Output
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from hcedge import Manifest, tables
-from hcedge.evaluation.figures import Scored
+from hcedge import Manifest
+from hcedge.evaluation.figures import LabelledScores
+from hcedge.evaluation.thresholds import OperatingPoint
+from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests.targets import discover_outputs
-from hcedge.prediction import Output
-from hcedge.preprocessing import Preprocessor
-from hcedge.thresholds import OperatingPoint
+from hcedge.reports import tables
 from hcedge_export.model.backbone import load_backbone
 from hcedge_export.model.head import Fusion
 from hcedge_export.model.reference import default_preprocessing
@@ -68,13 +69,13 @@ def regression(outputs, splits):
 
     dev_scores, test_scores = np.split(np.column_stack([scores(labels) for labels in y.T]), [len(dev_x)])
     threshold = operating_point(None, outputs, "default").choose(dev_y, dev_scores)
-    return Scored(tuple(Output(output.name, threshold) for output in outputs), test_y, test_scores)
+    return LabelledScores(tuple(Output(output.name, threshold) for output in outputs), test_y, test_scores)
 
 
 def trivial(outputs, splits):
     train, _, test = splits
     answers = (train.truth.mean(dim=0) > 0.5).float().expand_as(test.truth)
-    return Scored(outputs, test.truth.bool().numpy(), answers.numpy())
+    return LabelledScores(outputs, test.truth.bool().numpy(), answers.numpy())
 
 
 @click.command(help=__doc__)

@@ -19,7 +19,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from hcedge import Classifier, InputError, Manifest, tables
+from hcedge import Classifier, InputError, Manifest
+from hcedge.reports import tables
 
 
 def write_mix(path, data, rows):

@@ -11,8 +11,8 @@ import time
 import click
 
 import hcedge
-from hcedge import tables
 from hcedge.backends.trt.library import load_library
+from hcedge.reports import tables
 
 
 @click.command(help=__doc__)

@@ -8,7 +8,8 @@ Each row is held against the same variant scoring one meme at a time on one thre
 import click
 import numpy as np
 
-from hcedge import Classifier, Manifest, tables
+from hcedge import Classifier, Manifest
+from hcedge.reports import tables
 
 
 def scores(classifier, pairs, order, batch_size):

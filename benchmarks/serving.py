@@ -112,7 +112,7 @@ async def overload(port, process, pairs, rate, seconds):
 def main(bundle, memes, precision, overload_seconds):
     pairs = [(image.read_bytes(), caption) for image, caption in Manifest(memes).pairs()]
     classifier = Classifier(bundle, "cpu", precision)
-    classifier.backend.narrow()
+    classifier.backend.single_threaded()
     command = [sys.executable, "-m", "hcedge", "serve", bundle, "--port=0", "--device=cpu", f"--precision={precision}"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

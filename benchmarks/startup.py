@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from hcedge import tables
+from hcedge.reports import tables
 
 ROUNDS, CAPTION = 3, "when the tea is ready"
 SCRIPT = """

@@ -20,14 +20,14 @@ from hcedge.errors import (
 )
 
 if TYPE_CHECKING:
-    from hcedge.asynchronous import AsyncClassifier
     from hcedge.backends import EngineOptions
-    from hcedge.building import build
-    from hcedge.classifier import Classifier
-    from hcedge.evaluation import evaluate
-    from hcedge.limits import Limits
+    from hcedge.backends.building import build
+    from hcedge.evaluation.accuracy import evaluate
+    from hcedge.inference.asynchronous import AsyncClassifier
+    from hcedge.inference.classifier import Classifier
+    from hcedge.inference.prediction import Prediction
+    from hcedge.inputs.limits import Limits
     from hcedge.manifests import Columns, Manifest
-    from hcedge.prediction import Prediction
 
 __version__ = "0.1.0"
 

@@ -12,8 +12,8 @@ import safetensors.torch
 import torch
 
 import hcedge_export
-from hcedge import results
 from hcedge.manifests import Manifest
+from hcedge.results import rows as results
 from hcedge_export.drawing import write_samples
 
 CONFIG = {

@@ -19,11 +19,12 @@ import numpy as np
 
 from benchmarks.race import runner
 from benchmarks.race.peers import PEERS
-from hcedge import Manifest, tables
-from hcedge.bundle import Bundle
-from hcedge.gate import TOLERANCES, judge
-from hcedge.machine import cache_folder, cpu_name, usable_cores
-from hcedge.parity import truth_if_any
+from hcedge import Manifest
+from hcedge.bundle.index import Bundle
+from hcedge.evaluation.gate import TOLERANCES, judge
+from hcedge.evaluation.parity import truth_if_any
+from hcedge.host.machine import cache_folder, cpu_name, usable_cores
+from hcedge.reports import tables
 
 ROUTES = (*PEERS, "hcedge FP32", "hcedge INT8")
 PACKAGES = ("torch", "transformers", "optimum", "onnxruntime", "openvino", "nncf")
@@ -69,7 +70,18 @@ def own_process():
 def table(routes):
     rivals = [route for route in routes if route.name in PEERS and route.passes]
     quickest, busiest = min(route.milliseconds for route in rivals), max(route.rate for route in rivals)
-    yield "route", "batch 1", "speed", "bulk", "speed", "lanes x batch", "memory", "difference", "same decision", "gate"
+    yield (
+        "route",
+        "batch 1",
+        "speed",
+        "bulk",
+        "speed",
+        "workers x batch",
+        "memory",
+        "difference",
+        "same decision",
+        "gate",
+    )
     for route in routes:
         yield (
             route.name,

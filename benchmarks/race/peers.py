@@ -1,11 +1,11 @@
-"""The peers as backends, so that each gets hcedge's decoding, tokenizer, head, caption grouping and lanes."""
+"""The peers as backends, so that each gets hcedge's decoding, tokenizer, head, caption grouping and workers."""
 
 import threading
 from functools import partial
 
 import numpy as np
+from hcedge.inference.towers import text_inputs
 
-from hcedge.backends import text_inputs
 from hcedge.backends.ort import Sessions, open_session
 
 INPUTS = {"image": "pixel_values", "text": "input_ids"}
@@ -72,12 +72,12 @@ PEERS = {
 
 
 class Peer(Sessions):
-    """With one lane, every call spreads over all threads. With more, calls side by side get a thread each."""
+    """With one worker, every call spreads over all threads. With more, calls side by side get a thread each."""
 
     _frames_per_run, _tokens_per_run, _padding_per_run = 64, 256, 16
 
     def __init__(self, name, folder, head, pixel_statistics, threads):
-        self.hardware, self.lanes, self._threads, self._narrow = name, 1, threads, None
+        self.hardware, self.workers, self._threads, self._single_threaded = name, 1, threads, None
         self._arguments, self._pixel_statistics = (name, folder, head, pixel_statistics), pixel_statistics
         self._head, self._lock = open_session(head, threads), threading.Lock()
         self._towers = self._open(threads)
@@ -87,16 +87,16 @@ class Peer(Sessions):
         form, engine = PEERS[name]
         return {tower: engine(folder / form / tower, tower, threads, **streams) for tower in INPUTS}
 
-    def narrow(self):
+    def single_threaded(self):
         with self._lock:
-            if self._narrow is None:
-                self._narrow = object.__new__(Peer)
+            if self._single_threaded is None:
+                self._single_threaded = object.__new__(Peer)
                 streams = {"streams": self._threads} if "OpenVINO" in self.hardware else {}
-                vars(self._narrow).update(vars(self), _towers=self._open(1, **streams))
-        return self._narrow
+                vars(self._single_threaded).update(vars(self), _towers=self._open(1, **streams))
+        return self._single_threaded
 
     def close(self):
-        self._towers = self._narrow = None
+        self._towers = self._single_threaded = None
 
     def _run(self, graph, **inputs):
         if graph == "head":

@@ -2,7 +2,7 @@
 
 import matplotlib.pyplot as plt
 
-from hcedge.gate import TOLERANCES
+from hcedge.evaluation.gate import TOLERANCES
 
 
 def draw(routes, path):

@@ -4,13 +4,13 @@ import time
 
 from benchmarks.race.peers import INPUTS, PEERS, Peer
 from hcedge import Classifier, Limits
-from hcedge.bundle import Bundle
-from hcedge.latency import peak_megabytes
-from hcedge.machine import usable_cores
-from hcedge.parity import saved_run
-from hcedge.preprocessing import Preprocessor
-from hcedge.runs import run_memes
-from hcedge.scoring import BATCH_SIZE, Scorer
+from hcedge.bundle.index import Bundle
+from hcedge.evaluation.latency import peak_megabytes
+from hcedge.evaluation.parity import saved_scores
+from hcedge.host.machine import usable_cores
+from hcedge.inference.predictor import BATCH_SIZE, Predictor
+from hcedge.inference.score_table import score_memes
+from hcedge.inputs.preprocessing import Preprocessor
 
 _route = {"batch_size": BATCH_SIZE}
 
@@ -24,7 +24,11 @@ def prepare(model, bundle, data, folder, names, memes, reference):
     for form in (PEERS[name][0] for name in names if name in PEERS):
         for tower in INPUTS:
             converter.make(form, tower)
-    run = saved_run(reference, memes, loaded.outputs) if reference else run_memes(loaded.reference(), memes, len(memes))
+    run = (
+        saved_scores(reference, memes, loaded.outputs)
+        if reference
+        else score_memes(loaded.reference(), memes, len(memes))
+    )
     return run.scores, (loaded.backbone.spec.mean, loaded.backbone.spec.std)
 
 
@@ -34,24 +38,24 @@ def load(name, bundle, folder, pixel_statistics, pairs):
         index = Bundle.read(bundle)
         peer = Peer(name, folder, bundle / index.variants[0].head.onnx.path, pixel_statistics, usable_cores())
         preprocessor = Preprocessor(index.preprocessing, index.load_tokenizer(bundle), Limits())
-        _route["scorer"] = Scorer(name, preprocessor, peer, index.outputs)
+        _route["predictor"] = Predictor(name, preprocessor, peer, index.outputs)
     else:
-        _route["scorer"] = Classifier(bundle, "cpu", name.split()[1].lower())
+        _route["predictor"] = Classifier(bundle, "cpu", name.split()[1].lower())
     singly(pairs)
     return peak_megabytes()
 
 
 def tune(pairs, batch_sizes):
     """Give a peer its fastest bulk setting. hcedge keeps its defaults."""
-    backend, seconds = _route["scorer"].backend, {}
+    backend, seconds = _route["predictor"].backend, {}
     if isinstance(backend, Peer):
-        for setting in ((lanes, size) for lanes in {1, usable_cores()} for size in batch_sizes):
-            backend.lanes, _route["batch_size"] = setting
+        for setting in ((workers, size) for workers in {1, usable_cores()} for size in batch_sizes):
+            backend.workers, _route["batch_size"] = setting
             in_bulk(pairs[: setting[0] * setting[1]])
             seconds[setting] = in_bulk(pairs)[0]
-        backend.lanes, _route["batch_size"] = min(seconds, key=seconds.get)
+        backend.workers, _route["batch_size"] = min(seconds, key=seconds.get)
     in_bulk(pairs)
-    return f"{backend.lanes} x {_route['batch_size']}"
+    return f"{backend.workers} x {_route['batch_size']}"
 
 
 def singly(pairs):
@@ -59,13 +63,13 @@ def singly(pairs):
     seconds = []
     for pair in (pairs[-1], *pairs):
         start = time.perf_counter()
-        _route["scorer"].predict(*pair)
+        _route["predictor"].predict(*pair)
         seconds.append(time.perf_counter() - start)
     return seconds[1:]
 
 
 def in_bulk(pairs):
     start = time.perf_counter()
-    results = _route["scorer"].predict_many(pairs, batch_size=_route["batch_size"])
+    results = _route["predictor"].predict_many(pairs, batch_size=_route["batch_size"])
     scores = [list(result.scores.values()) for result in results]
     return time.perf_counter() - start, scores

@@ -5,10 +5,10 @@ from hcedge.errors import needs_extra
 with needs_extra("export,cpu", "training, exporting or running a PyTorch model"):
     import torch  # noqa: F401  (first, so that the message names it)
 
-    from hcedge_export.checking import check_parity
+    from hcedge_export.bundling.checking import check_parity
+    from hcedge_export.bundling.exporting import export
     from hcedge_export.errors import ExportError, GateError, ModelError
     from hcedge_export.explaining import explain
-    from hcedge_export.exporting import export
     from hcedge_export.model.loading import load_model
     from hcedge_export.model.upstream import Assumptions
     from hcedge_export.training.train import train

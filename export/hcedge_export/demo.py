@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hcedge.classifier import Classifier
-from hcedge.evaluation import Evaluation, evaluate
+from hcedge.evaluation.accuracy import Evaluation, evaluate
+from hcedge.host.progress import log
+from hcedge.host.staging import staged_folder
+from hcedge.inference.classifier import Classifier
+from hcedge.inference.prediction import Prediction
+from hcedge.inference.predictor import Predictor
 from hcedge.manifests import Manifest, Meme
-from hcedge.prediction import Prediction
-from hcedge.progress import log
-from hcedge.scoring import Scorer
+from hcedge_export.bundling.exporting import Export, export
 from hcedge_export.drawing import write_samples
-from hcedge_export.exporting import Export, export
 from hcedge_export.model.loading import load_model
-from hcedge_export.staging import staged_folder
 from hcedge_export.training.train import train
 
 NOT_A_DETECTOR = (
@@ -46,7 +46,7 @@ def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool =
         exported = export(model, stage / "bundle", data=training, check=test, targets=["cpu"])
         memes = list(Manifest(test))[:20]
         milliseconds = {"pytorch-reference": _median_milliseconds(model.reference(), memes)}
-        for variant in (outcome.variant for outcome in exported.outcomes if outcome.variant):
+        for variant in (attempt.variant for attempt in exported.attempts if attempt.variant):
             with Classifier(exported.bundle, "cpu", variant.precision) as classifier:
                 milliseconds[variant.name] = _median_milliseconds(classifier, memes)
         with Classifier(exported.bundle) as classifier:
@@ -54,10 +54,10 @@ def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool =
             return Demo(exported, evaluate(classifier, test), milliseconds, predictions)
 
 
-def _median_milliseconds(scorer: Scorer, memes: Sequence[Meme]) -> float:
+def _median_milliseconds(predictor: Predictor, memes: Sequence[Meme]) -> float:
     def seconds(meme: Meme) -> float:
         start = time.perf_counter()
-        scorer.predict(meme.image, meme.caption)
+        predictor.predict(meme.image, meme.caption)
         return time.perf_counter() - start
 
     return 1000 * statistics.median(map(seconds, memes))

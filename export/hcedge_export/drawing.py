@@ -5,12 +5,13 @@ import random
 from pathlib import Path
 
 import numpy as np
+from hcedge.inference.towers import text_inputs
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from hcedge.backends import Backend, text_inputs
+from hcedge.backends import Backend
+from hcedge.backends.probes import Probes
+from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests import Meme
-from hcedge.preprocessing import Preprocessor
-from hcedge.probes import Probes
 
 COLOURS = {"red": (220, 40, 40), "green": (40, 170, 70), "blue": (40, 80, 220), "yellow": (245, 215, 40)}
 _CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 64}

@@ -5,23 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from hcedge.bundle.settings import main_outputs
 from torch import Tensor
 from torch.nn import functional
 
 from hcedge.errors import ManifestError
-from hcedge.limits import Limits
+from hcedge.evaluation.parity import truth_if_any
+from hcedge.host.progress import log, progress
+from hcedge.inference.score_table import Failure
+from hcedge.inputs.limits import Limits
 from hcedge.manifests import Meme, Memes, as_manifest
-from hcedge.pages.markup import contact_sheet, page, tag
-from hcedge.parity import truth_if_any
-from hcedge.prediction import main_outputs
-from hcedge.progress import log, progress
-from hcedge.runs import Failure
+from hcedge.reports.markup import contact_sheet, page, tag
 from hcedge_export.errors import ModelError
+from hcedge_export.features.cache import open_cache
+from hcedge_export.features.extraction import Example, extract_features
 from hcedge_export.model.head import Head
 from hcedge_export.model.loading import ModelSource, load_model
 from hcedge_export.model.upstream import Assumptions
-from hcedge_export.training.cache import open_cache
-from hcedge_export.training.features import Example, extract_features
 
 _DIRECTION_SHARE, _MATRIX_SHARE = 0.2, 0.1
 _SHOWN = 10

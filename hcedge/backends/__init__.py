@@ -9,7 +9,7 @@ import numpy as np
 
 from hcedge.arrays import Floats, Integers, Pixels, Tokens
 from hcedge.errors import DeviceError
-from hcedge.machine import usable_cores
+from hcedge.host.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Backend(Protocol):
         """The processor and the engine, in words."""
 
     @property
-    def lanes(self) -> int:
+    def workers(self) -> int:
         """How many batches are worth working on at once, each on a thread of its own."""
 
-    def narrow(self) -> "Backend":
+    def single_threaded(self) -> "Backend":
         """The same model for one of many threads: it leaves the other cores to them."""
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
@@ -53,8 +53,8 @@ class Backend(Protocol):
         """Free the model's memory."""
 
 
-def gpu_lanes() -> int:
-    """A GPU's lanes are there to decode, which is the slower part."""
+def gpu_workers() -> int:
+    """A GPU's workers are there to decode, which is the slower part."""
     return min(usable_cores(), 8)
 
 

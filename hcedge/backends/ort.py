@@ -15,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from hcedge.arrays import Floats, Pixels, Tokens
-from hcedge.backends import gpu_lanes, refuse_forked, text_inputs
+from hcedge.backends import gpu_workers
 from hcedge.errors import BundleError, DeviceError, UnavailableError, install_command, needs_extra
-from hcedge.machine import cpu_name, usable_cores
+from hcedge.host.forks import refuse_forked
+from hcedge.host.machine import cpu_name, usable_cores
+from hcedge.inference.towers import text_inputs
 
 with needs_extra("cpu", "running a model"):
     import onnxruntime
@@ -69,37 +71,37 @@ class Sessions(ABC):
 
 class CpuBackend(Sessions):
     _frames_per_run, _tokens_per_run, _padding_per_run = 2, 128, 16
-    _narrow: "CpuBackend | None"
+    _single_threaded: "CpuBackend | None"
 
     def __init__(self, graphs: Mapping[str, Path], threads: int | None = None, *, bulk: bool = False) -> None:
-        self.hardware, self.lanes = f"{cpu_name()}, {ENGINE}", threads or usable_cores()
-        self._threads = 1 if bulk else self.lanes
+        self.hardware, self.workers = f"{cpu_name()}, {ENGINE}", threads or usable_cores()
+        self._threads = 1 if bulk else self.workers
         self._graphs = {name: path.resolve() for name, path in graphs.items()}
         self._stamps = self._stamp()
         self._open()
 
-    def narrow(self) -> "CpuBackend":
+    def single_threaded(self) -> "CpuBackend":
         """A twin whose towers run on the caller's thread alone. Cores that never wait for each other do more.
 
         It holds the towers' weights a second time, so it is opened on first use.
         """
         self._follow_fork()
         with self._lock:
-            if self._narrow is None and self._threads > 1 and self._stamp() == self._stamps:
+            if self._single_threaded is None and self._threads > 1 and self._stamp() == self._stamps:
                 twin = copy.copy(self)
                 towers = {
                     name: open_session(path, 1, arena=False) for name, path in self._graphs.items() if name != "head"
                 }
                 twin._sessions = self._sessions | towers
-                self._narrow = twin
-        return self._narrow or self
+                self._single_threaded = twin
+        return self._single_threaded or self
 
     def close(self) -> None:
-        self._sessions, self._narrow = {}, None
+        self._sessions, self._single_threaded = {}, None
 
     def _open(self) -> None:
         self._sessions = {name: open_session(path, self._threads) for name, path in self._graphs.items()}
-        self._narrow = None
+        self._single_threaded = None
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def _follow_fork(self) -> None:
@@ -127,10 +129,10 @@ class CudaBackend(Sessions):
 
     def __init__(self, graphs: Mapping[str, Path], index: int) -> None:
         self.hardware = f"GPU {index}, {ENGINE} with its CUDA provider"
-        self._index, self._process, self.lanes = index, os.getpid(), gpu_lanes()
+        self._index, self._process, self.workers = index, os.getpid(), gpu_workers()
         self._sessions = {name: _cuda_session(path, index) for name, path in graphs.items()}
 
-    def narrow(self) -> "CudaBackend":
+    def single_threaded(self) -> "CudaBackend":
         return self
 
     def close(self) -> None:
@@ -170,7 +172,7 @@ def require_cuda(index: int) -> None:
 def open_session(
     graph: Path, threads: int | None = None, provider: Any = "CPUExecutionProvider", *, arena: bool = True
 ) -> Any:
-    """An arena keeps the largest buffers of every run side by side, which adds up over many lanes."""
+    """An arena keeps the largest buffers of every run side by side, which adds up over many workers."""
     onnxruntime.disable_telemetry_events()  # for an application that loaded it before hcedge
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()

@@ -11,7 +11,7 @@ import ray
 from ray._private import node, ray_constants
 
 from hcedge.errors import HcedgeError
-from hcedge.machine import usable_cores
+from hcedge.host.machine import usable_cores
 
 
 @contextmanager

@@ -18,11 +18,11 @@ from ray.exceptions import RayError
 from hcedge.backfill.shipping import ship
 from hcedge.backfill.workers import ScoreMemes, encode_text
 from hcedge.errors import DeviceError, HcedgeError
+from hcedge.host.progress import log, progress
+from hcedge.inference.decisions import identity
 from hcedge.manifests import Manifest, Meme
-from hcedge.parquet import ParquetMemes
-from hcedge.progress import log, progress
-from hcedge.results import Row
-from hcedge.scoring import identity
+from hcedge.manifests.parquet import ParquetMemes
+from hcedge.results.rows import Row
 
 _MOST_ROWS_PER_TASK = 256
 _ACTORS_PER_READER = 32

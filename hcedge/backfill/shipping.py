@@ -9,11 +9,12 @@ from typing import Any
 import ray
 from filelock import FileLock
 
-from hcedge.bundle import INDEX, Bundle, File, Variant
-from hcedge.classifier import Classifier
-from hcedge.devices import Request, parse_device
-from hcedge.files import whole_file
-from hcedge.machine import cache_folder
+from hcedge.backends.devices import Request, parse_device
+from hcedge.bundle.files import File
+from hcedge.bundle.index import INDEX, Bundle, Variant
+from hcedge.host.files import whole_file
+from hcedge.host.machine import cache_folder
+from hcedge.inference.classifier import Classifier
 
 _PART_BYTES = 1 << 26
 

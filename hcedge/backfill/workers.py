@@ -6,7 +6,8 @@ import pyarrow as pa
 import ray
 
 from hcedge.backfill.shipping import Shipment
-from hcedge.parquet import as_unicode, image_source, prediction_type
+from hcedge.manifests.parquet import image_source
+from hcedge.results.parquet import as_unicode, prediction_type
 
 
 class ScoreMemes:

@@ -20,7 +20,7 @@ from hcedge.errors import HcedgeError
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from hcedge.progress import write_line
+        from hcedge.host.progress import write_line
 
         write_line(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
@@ -32,7 +32,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly
         except (HcedgeError, OSError) as error:
-            from hcedge.progress import write_line
+            from hcedge.host.progress import write_line
 
             write_line(f"Error: {error}")
             ctx.exit(getattr(error, "exit_status", 1))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hcedge.cli import options
-from hcedge.cli.scorers import open_scorer
-from hcedge.files import check_free, write_whole
-from hcedge.limits import Limits
+from hcedge.cli.predictors import open_predictor
+from hcedge.host.files import check_free, write_whole
+from hcedge.inputs.limits import Limits
 
 if TYPE_CHECKING:
     from hcedge.manifests import Columns
@@ -46,24 +46,27 @@ def evaluate(
 
     BUNDLE may also be a model folder or an upstream checkpoint, which then runs in PyTorch.
     """
-    from hcedge import evaluation, results
     from hcedge.cli import reports
+    from hcedge.evaluation import accuracy as evaluation
     from hcedge.manifests import Manifest
-    from hcedge.pages.reports import evaluation_page
+    from hcedge.reports.pages import evaluation_page
+    from hcedge.results import rows as results
 
     if submission:
         check_free(submission, overwrite=page.overwrite)
     with (
-        open_scorer(bundle, **model) as scorer,
-        open_scorer(against, model["device"], {}, None, model["limits"]) if against else nullcontext() as old,
+        open_predictor(bundle, **model) as predictor,
+        open_predictor(against, model["device"], {}, None, model["limits"]) if against else nullcontext() as old,
     ):
-        study = evaluation.study(scorer, *(Manifest(path, columns) for path in memes), slices=slices, against=old)
-    report = study.evaluation
+        details = evaluation.details(
+            predictor, *(Manifest(path, columns) for path in memes), slices=slices, against=old
+        )
+    report = details.evaluation
     (reports.print_json if as_json else reports.print_evaluation)(report)
-    page.write(partial(evaluation_page, study), model["limits"])
+    page.write(partial(evaluation_page, details), model["limits"])
     if submission:
         layout = results.Challenge()
-        write_whole(submission, "\n".join([layout.header, *map(layout.line, study.rows()), ""]).encode())
+        write_whole(submission, "\n".join([layout.header, *map(layout.line, details.rows()), ""]).encode())
     reports.finish(list(dict.fromkeys(report.failures + (report.against.failures if report.against else []))))
 
 
@@ -94,25 +97,25 @@ def parity(
     checkpoint: dict[str, Any],
 ) -> None:
     """Check that a variant gives the PyTorch reference's answers on these memes."""
-    from hcedge.bundle import is_model
-    from hcedge.classifier import Classifier
+    from hcedge.bundle.index import is_model
     from hcedge.cli import reports
+    from hcedge.evaluation.parity import compare
+    from hcedge.inference.classifier import Classifier
     from hcedge.manifests import Manifest
-    from hcedge.pages.reports import parity_page
-    from hcedge.parity import compare
+    from hcedge.reports.pages import parity_page
 
     manifest = Manifest(memes, columns)
     with Classifier(bundle, **device, limits=limits) as classifier:
         if is_model(reference):
             from hcedge_export import Assumptions
-            from hcedge_export.checking import reference_for
+            from hcedge_export.bundling.checking import reference_for
 
-            study = compare(classifier, manifest, reference_for(classifier, reference, Assumptions(**checkpoint)))
+            details = compare(classifier, manifest, reference_for(classifier, reference, Assumptions(**checkpoint)))
         else:
-            study = compare(classifier, manifest, reference)
-    (reports.print_json if as_json else reports.print_parity)(study.report)
-    page.write(partial(parity_page, study), limits)
-    reports.finish(study.report.failures, passed=study.report.passed)
+            details = compare(classifier, manifest, reference)
+    (reports.print_json if as_json else reports.print_parity)(details.report)
+    page.write(partial(parity_page, details), limits)
+    reports.finish(details.report.failures, passed=details.report.passed)
 
 
 @click.command()
@@ -137,10 +140,11 @@ def bench(
     columns: Columns,
 ) -> None:
     """Time every variant that this machine can run, from file bytes to score."""
-    from hcedge import latency, tables
     from hcedge.cli import reports
+    from hcedge.evaluation import latency
+    from hcedge.host.progress import log
     from hcedge.manifests import Manifest
-    from hcedge.progress import log
+    from hcedge.reports import tables
 
     earlier = latency.Benchmark.read(against) if against else None
     result = latency.benchmark(bundle, Manifest(data, columns) if data else None, seconds=seconds, **device)

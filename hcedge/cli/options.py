@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from hcedge.files import check_free, write_whole
-from hcedge.limits import Limits
+from hcedge.host.files import check_free, write_whole
+from hcedge.inputs.limits import Limits
 
 if TYPE_CHECKING:
     from hcedge.backends import EngineOptions

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, TextIO
 import click
 
 from hcedge.cli import options
-from hcedge.cli.scorers import open_scorer
-from hcedge.files import check_free
+from hcedge.cli.predictors import open_predictor
+from hcedge.host.files import check_free
 
 if TYPE_CHECKING:
+    from hcedge.bundle.settings import Output
     from hcedge.manifests import Columns, Manifest, Meme
-    from hcedge.parquet import ParquetMemes
-    from hcedge.prediction import Output
-    from hcedge.results import Row
+    from hcedge.manifests.parquet import ParquetMemes
+    from hcedge.results.rows import Row
 
     Listed = list[Meme] | Manifest | ParquetMemes
 
@@ -62,7 +62,7 @@ def predict(
     Prints a table on a terminal, and otherwise JSON Lines in input order. BUNDLE may also be a model folder or an
     upstream checkpoint, which then runs in PyTorch.
     """
-    from hcedge.progress import log
+    from hcedge.host.progress import log
 
     if output and not form:
         form = {".csv": "csv", ".parquet": "parquet"}.get(output.suffix.lower(), "jsonl")
@@ -82,13 +82,13 @@ def predict(
 
 
 def _list(memes: Path, text: str | None, columns: Columns) -> Listed:
-    from hcedge import images
+    from hcedge.inputs import images
     from hcedge.manifests import Manifest, Meme
 
     if text is not None and (memes.is_dir() or memes.suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet")):
         raise click.UsageError("--text is the caption of one image, and MEMES is a manifest or folder.")
     if memes.suffix.lower() == ".parquet" or any(memes.glob("*.parquet")):
-        from hcedge.parquet import ParquetMemes
+        from hcedge.manifests.parquet import ParquetMemes
 
         return ParquetMemes(memes, columns)
     return [Meme(str(memes), memes, text)] if text is not None or images.is_image(memes) else Manifest(memes, columns)
@@ -104,24 +104,24 @@ class _Job:
 
 @contextmanager
 def _here(bundle: Path, listed: Listed, **model: Any) -> Iterator[_Job]:
-    from hcedge.bundle import is_model
-    from hcedge.machine import usable_cores
-    from hcedge.results import predict_rows
-    from hcedge.scoring import BATCH_SIZE
+    from hcedge.bundle.index import is_model
+    from hcedge.host.machine import usable_cores
+    from hcedge.inference.predictor import BATCH_SIZE
+    from hcedge.results.rows import predict_rows
 
     model["device"]["bulk"] = len(listed) >= BATCH_SIZE * model["device"].get("threads", usable_cores())
-    with open_scorer(bundle, **model) as scorer:
+    with open_predictor(bundle, **model) as predictor:
         yield _Job(
-            scorer.outputs,
-            scorer.identity,
-            lambda memes, done: predict_rows(scorer, memes, len(listed) - done, with_captions=is_model(bundle)),
+            predictor.outputs,
+            predictor.identity,
+            lambda memes, done: predict_rows(predictor, memes, len(listed) - done, with_captions=is_model(bundle)),
         )
 
 
 @contextmanager
 def _on_ray(address: str, actors: int | None, bundle: Path, listed: Listed, **model: Any) -> Iterator[_Job]:
     from hcedge.backfill import Backfill, connect
-    from hcedge.bundle import Bundle
+    from hcedge.bundle.index import Bundle
 
     if isinstance(listed, list) or model["checkpoint"] or model["long_captions"]:
         raise click.UsageError("--ray takes a bundle with no model options, and a manifest, folder or Parquet file.")
@@ -133,11 +133,11 @@ def _on_ray(address: str, actors: int | None, bundle: Path, listed: Listed, **mo
 
 def _write(job: _Job, listed: Listed, output: Path | TextIO, form: str | None, overwrite: bool, resume: bool) -> int:
     """Gives the number of rows that failed."""
-    from hcedge import results
-    from hcedge.results_file import ResultsFile
+    from hcedge.results import rows as results
+    from hcedge.results.resumable import ResultsFile
 
     if isinstance(output, Path) and form == "parquet":
-        from hcedge.parquet import write_results
+        from hcedge.results.parquet import write_results
 
         check_free(output, overwrite=overwrite)
         return write_results(output, job.rows(listed, 0), job.outputs)

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import click
 import msgspec
 
-from hcedge import tables
-from hcedge.building import BuiltEngine
-from hcedge.bundle import Bundle
-from hcedge.evaluation import Evaluation
-from hcedge.parity import ParityReport
-from hcedge.progress import log, printable
-from hcedge.runs import Failure
+from hcedge.backends.building import BuiltEngine
+from hcedge.bundle.index import Bundle
+from hcedge.evaluation.accuracy import Evaluation
+from hcedge.evaluation.parity import ParityReport
+from hcedge.host.progress import log, printable
+from hcedge.inference.score_table import Failure
+from hcedge.reports import tables
 
 _FAILURES_SHOWN = 10
 

@@ -12,7 +12,7 @@ import click
 
 from hcedge.cli import options
 from hcedge.cli.predicting import predict
-from hcedge.limits import Limits
+from hcedge.inputs.limits import Limits
 
 if TYPE_CHECKING:
     from hcedge.backends import EngineOptions
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 def info(bundle: Path | None) -> None:
     """Show what this machine can run, and what a bundle holds."""
     from hcedge import __version__
-    from hcedge.bundle import Bundle
+    from hcedge.backends.survey import survey
+    from hcedge.bundle.index import Bundle
     from hcedge.cli import reports
-    from hcedge.survey import survey
 
     index = Bundle.read(bundle) if bundle else None
     reports.print_sections([("hcedge", __version__), *survey()])
@@ -43,7 +43,7 @@ def info(bundle: Path | None) -> None:
 @options.engine_options
 def build(bundle: Path, device: str, precision: str, engine_options: EngineOptions) -> None:
     """Build a bundle's TensorRT engines for this machine, and check them on its GPU."""
-    from hcedge import building
+    from hcedge.backends import building
     from hcedge.cli import reports
 
     reports.print_engines(building.build(bundle, device, precision, engine_options))
@@ -66,7 +66,7 @@ def build(bundle: Path, device: str, precision: str, engine_options: EngineOptio
 def serve(bundle: Path, token_file: TextIO | None, device: dict[str, Any], limits: Limits, **settings: Any) -> None:
     """Serve POST /v1/predict, GET /health, /metrics and /openapi.json."""
     from hcedge import serving
-    from hcedge.classifier import Classifier
+    from hcedge.inference.classifier import Classifier
 
     token = token_file.read() if token_file else os.environ.get("HCEDGE_TOKEN")
     if token is not None and not re.fullmatch(r"[!-~]+", token := token.strip()):

@@ -12,7 +12,7 @@ import click
 from hcedge.cli import options
 
 if TYPE_CHECKING:
-    from hcedge.gate import Tolerances
+    from hcedge.bundle.parity import Tolerances
     from hcedge.manifests import Columns
 
 _REAL_DATA = """\
@@ -29,8 +29,8 @@ With real data, as JSON Lines of {"id", "img", "text", "label"}:
 @options.overwrite
 def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     """Train, export, check and run a harmless model on drawn shapes. Needs no data."""
-    from hcedge import tables
     from hcedge.cli import reports
+    from hcedge.reports import tables
     from hcedge_export.demo import NOT_A_DETECTOR, run_demo
 
     result = run_demo(folder, backbone, overwrite=overwrite)
@@ -50,7 +50,7 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     reports.print_sections(
         NOT_A_DETECTOR,
         "Parity with the PyTorch reference",
-        tables.variant_rows(outcome.variant for outcome in result.export.outcomes if outcome.variant),
+        tables.variant_rows(attempt.variant for attempt in result.export.attempts if attempt.variant),
         *result.export.problems,
         "Accuracy on new samples, where neither the image nor the caption alone tells the label",
         tables.metric_rows(result.evaluation),
@@ -126,9 +126,9 @@ def export(
     Only variants that pass the parity gate are written.
     """
     import hcedge_export
+    from hcedge.backends.building import build
     from hcedge.backends.trt.library import load_library
-    from hcedge.building import build
-    from hcedge.bundle import Bundle
+    from hcedge.bundle.index import Bundle
     from hcedge.cli import reports
     from hcedge.manifests import Manifest
 
@@ -150,7 +150,8 @@ def export(
 def _tolerances(assignments: tuple[str, ...]) -> dict[str, Tolerances]:
     import msgspec
 
-    from hcedge.gate import TOLERANCES, Tolerances
+    from hcedge.bundle.parity import Tolerances
+    from hcedge.evaluation.gate import TOLERANCES
 
     tolerances = dict(TOLERANCES)
     names = [f"{precision}.{field}" for precision in TOLERANCES for field in Tolerances.__struct_fields__]

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from hcedge import metrics
-from hcedge.arrays import Flags, Floats, Integers
-from hcedge.intervals import Interval, bootstrap
-from hcedge.metrics import Confusion
-from hcedge.prediction import Output
+from hcedge.arrays import Flags, Floats, Integers, Interval
+from hcedge.bundle.settings import Output
+from hcedge.evaluation import metrics
+from hcedge.evaluation.intervals import bootstrap
+from hcedge.evaluation.metrics import Confusion
 
 
 @dataclass(frozen=True)
-class Scored:
+class LabelledScores:
     """Labels and scores [memes, main outputs]."""
 
     outputs: tuple[Output, ...]
@@ -32,16 +32,16 @@ class Scored:
     def right(self) -> Flags:
         return np.asarray(np.all(self.flagged == self.truth, axis=1))
 
-    def where(self, rows: Flags | Integers) -> "Scored":
-        return Scored(self.outputs, self.truth[rows], self.scores[rows])
+    def where(self, rows: Flags | Integers) -> "LabelledScores":
+        return LabelledScores(self.outputs, self.truth[rows], self.scores[rows])
 
     def summary(self) -> dict[str, float | None]:
         return metrics.summary(self.truth, self.scores, self.thresholds)
 
-    def majority(self) -> "Scored":
+    def majority(self) -> "LabelledScores":
         """The baseline that gives every meme the commoner answer."""
         answers = np.broadcast_to(self.truth.mean(axis=0) > 0.5, self.truth.shape)
-        return Scored(tuple(Output(output.name) for output in self.outputs), self.truth, answers.astype(float))
+        return LabelledScores(tuple(Output(output.name) for output in self.outputs), self.truth, answers.astype(float))
 
 
 class ClassFigures(msgspec.Struct):
@@ -76,7 +76,7 @@ class Difference(msgspec.Struct):
     interval: Interval
 
 
-def figures(scored: Scored) -> Figures:
+def figures(scored: LabelledScores) -> Figures:
     names = [output.name for output in scored.outputs]
     names = names if len(names) > 1 else [f"not {names[0]}", names[0]]
     counts = metrics.classes(scored.truth, scored.flagged)
@@ -89,7 +89,7 @@ def figures(scored: Scored) -> Figures:
     )
 
 
-def differences(new: Scored, old: Scored) -> dict[str, Difference]:
+def differences(new: LabelledScores, old: LabelledScores) -> dict[str, Difference]:
     """Both models get the same resamples, so the luck of the draw cancels."""
 
     def pairs(rows: Integers) -> dict[str, tuple[float, float]]:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from hcedge.errors import ManifestError
-from hcedge.evaluation.figures import Scored
+from hcedge.evaluation.figures import LabelledScores
 from hcedge.manifests import Meme
 from hcedge.manifests.records import column_key
 
@@ -46,7 +46,7 @@ def duplicates(memes: Sequence[Meme], keys: Sequence[Hashable]) -> list[list[str
     return [[memes[row].id for row in rows] for rows in _sharing(keys)]
 
 
-def confounders(scored: Scored, keys: Sequence[Hashable]) -> Confounders | None:
+def confounders(scored: LabelledScores, keys: Sequence[Hashable]) -> Confounders | None:
     """Among memes with the same key. An empty key is shared with nothing."""
     right = scored.right
     pairs = right_pairs = 0

@@ -12,9 +12,9 @@ import numpy as np
 
 from hcedge.arrays import Flags
 from hcedge.errors import ManifestError
+from hcedge.host.progress import log
 from hcedge.manifests.labels import LabelReader
 from hcedge.manifests.records import Record, column_key, read_records
-from hcedge.progress import log
 
 _USUAL_COLUMNS = {
     "image": ("img", "image", "file_name", "image_path", "img_path", "image_name"),

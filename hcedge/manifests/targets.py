@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from hcedge.arrays import Flags, Floats
+from hcedge.bundle.settings import HATEFUL, Output, main_outputs
 from hcedge.errors import ManifestError
 from hcedge.manifests import Manifest, Meme
 from hcedge.manifests.labels import is_binary_name
-from hcedge.prediction import HATEFUL, Output, main_outputs
 
 # The Hateful Memes fine-grained files: protected category and attack type.
 _AUXILIARY_COLUMNS = {"gold_pc": "pc", "gold_attack": "attack"}

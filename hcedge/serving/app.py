@@ -14,10 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 import hcedge
-from hcedge.asynchronous import MAX_PENDING, AsyncClassifier
-from hcedge.classifier import Classifier
 from hcedge.errors import InputError, OverloadedError
-from hcedge.prediction import Prediction
+from hcedge.inference.asynchronous import MAX_PENDING, AsyncClassifier
+from hcedge.inference.classifier import Classifier
+from hcedge.inference.prediction import Prediction
 from hcedge.serving import schema
 from hcedge.serving.metrics import Metrics
 from hcedge.serving.uploads import Uploads
@@ -110,7 +110,7 @@ async def _warm_up(front: AsyncClassifier, classifier: Classifier) -> None:
     for caption in ("", None):
         with suppress(InputError):  # OCR is optional
             await front.predict(blank, caption)
-    await asyncio.to_thread(classifier.backend.narrow)
+    await asyncio.to_thread(classifier.backend.single_threaded)
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Prediction]) -> Prediction:

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from hcedge.asynchronous import AsyncClassifier
+from hcedge.inference.asynchronous import AsyncClassifier
 from hcedge.serving.uploads import Uploads
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from hcedge.asynchronous import MAX_PENDING
-from hcedge.classifier import Classifier
 from hcedge.errors import HcedgeError
-from hcedge.progress import log
+from hcedge.host.progress import log
+from hcedge.inference.asynchronous import MAX_PENDING
+from hcedge.inference.classifier import Classifier
 from hcedge.serving.app import create_app
 
 _IDLE_SECONDS = 75  # longer than a load balancer's usual 60, which would otherwise reuse a connection as it closes

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from hcedge.errors import OverloadedError
-from hcedge.limits import Limits
+from hcedge.inputs.limits import Limits
 
 _FORM_BYTES = 1 << 16  # boundaries and the parts' headers
 _LARGEST_BODIES_HELD = 4

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from hcedge import Classifier, Manifest, results, tables
-from hcedge.bundle import Bundle
-from hcedge.parity import compare
-from hcedge.survey import survey
+from hcedge import Classifier, Manifest
+from hcedge.backends.survey import survey
+from hcedge.bundle.index import Bundle
+from hcedge.evaluation.parity import compare
+from hcedge.reports import tables
+from hcedge.results import rows as results
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,7 @@
 import pytest
 
 from hcedge_export import load_model
-from hcedge_export.selection import load_sample
+from hcedge_export.bundling.selection import load_sample
 
 
 @pytest.fixture(scope="session")

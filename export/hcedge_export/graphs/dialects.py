@@ -7,7 +7,15 @@ import onnx_ir as ir
 import torch
 
 from hcedge_export.graphs.builder import MICROSOFT, GraphBuilder
-from hcedge_export.tower import NORM_EPSILON, PIXEL_CENTRE, PIXEL_STEP, Int8Linear, Linear, Norm, PatchEmbedding
+from hcedge_export.towers.description import (
+    NORM_EPSILON,
+    PIXEL_CENTRE,
+    PIXEL_STEP,
+    Int8Linear,
+    Linear,
+    Norm,
+    PatchEmbedding,
+)
 
 
 class Dialect(GraphBuilder):

@@ -7,7 +7,7 @@ from torch import nn
 
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.model.head import Head, Perceptron
-from hcedge_export.tower import Linear
+from hcedge_export.towers.description import Linear
 
 
 def head_graph(head: Head, dialect: Callable[[str], Dialect] = Dialect, cross: Linear | None = None) -> ir.Model:

@@ -13,7 +13,7 @@ import torch
 
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.graphs.merging import merge_tokens, size_mask
-from hcedge_export.tower import Block, PatchEmbedding, TokenEmbedding, Tower
+from hcedge_export.towers.description import Block, PatchEmbedding, TokenEmbedding, Tower
 
 _MASKED = -1e4  # gives a weight of exactly 0, and is finite in FP16
 

@@ -13,7 +13,7 @@ import msgspec
 import open_clip
 import torch
 
-from hcedge.progress import log
+from hcedge.host.progress import log
 from hcedge_export.errors import ModelError
 
 DEFAULT_BACKBONE = "ViT-L-14"

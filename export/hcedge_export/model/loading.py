@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hcedge.progress import log
+from hcedge.host.progress import log
 from hcedge_export.errors import ModelError
 from hcedge_export.model.folder import read_model
 from hcedge_export.model.reference import Model

@@ -6,16 +6,16 @@ from functools import cached_property
 
 import msgspec
 import torch
+from hcedge.bundle.settings import HATEFUL, LongCaptions, Output, Preprocessing
+from hcedge.inference.towers import text_inputs
 
 from hcedge.arrays import Floats, Pixels, Tokens
-from hcedge.backends import text_inputs
 from hcedge.errors import DeviceError
-from hcedge.limits import Limits
-from hcedge.machine import cpu_name
-from hcedge.prediction import HATEFUL, Output
-from hcedge.preprocessing import LongCaptions, Preprocessing, Preprocessor
-from hcedge.progress import log
-from hcedge.scoring import Scorer
+from hcedge.host.machine import cpu_name
+from hcedge.host.progress import log
+from hcedge.inference.predictor import Predictor
+from hcedge.inputs.limits import Limits
+from hcedge.inputs.preprocessing import Preprocessor
 from hcedge_export.model.backbone import Backbone, hash_weights
 from hcedge_export.model.head import Head
 from hcedge_export.model.tokenizer import clip_tokenizer
@@ -53,13 +53,13 @@ class Model:
     def preprocessor(self, limits: Limits | None = None) -> Preprocessor:
         return Preprocessor(self.preprocessing, clip_tokenizer(), limits or Limits())
 
-    def reference(self, limits: Limits | None = None, device: str = "auto", threads: int | None = None) -> Scorer:
-        """The scorer that every variant is held against. `threads` holds for all of PyTorch in this process."""
+    def reference(self, limits: Limits | None = None, device: str = "auto", threads: int | None = None) -> Predictor:
+        """The predictor that every variant is held against. `threads` holds for all of PyTorch in this process."""
         if threads:
             torch.set_num_threads(threads)
         backend = TorchBackend(self.backbone, self.head, best_device(device))
         log.info("Running pytorch-reference on %s", backend.hardware)
-        return Scorer("pytorch-reference", self.preprocessor(limits), backend, self.outputs, self.fingerprint)
+        return Predictor("pytorch-reference", self.preprocessor(limits), backend, self.outputs, self.fingerprint)
 
 
 def default_preprocessing(backbone: Backbone, long_captions: LongCaptions = "windows") -> Preprocessing:
@@ -100,7 +100,7 @@ class TorchTowers:
 
 
 class TorchBackend(TorchTowers):
-    lanes = 1
+    workers = 1
 
     def __init__(self, backbone: Backbone, head: Head, device: torch.device) -> None:
         super().__init__(backbone, device)
@@ -111,7 +111,7 @@ class TorchBackend(TorchTowers):
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu_name()
         return f"{name}, PyTorch {torch.__version__}"
 
-    def narrow(self) -> "TorchBackend":
+    def single_threaded(self) -> "TorchBackend":
         return self
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hcedge.progress import progress
-from hcedge_export.quantize.forward import Sample, cut_patches, embed, run_block
+from hcedge.host.progress import progress
 from hcedge_export.quantize.rotation import rotate
 from hcedge_export.quantize.rounding import round_layer
 from hcedge_export.quantize.smoothing import smooth_block
-from hcedge_export.tower import LAYERS, PIXEL_CENTRE, PIXEL_STEP, Block, Linear, PatchEmbedding, Tower
+from hcedge_export.towers.description import LAYERS, PIXEL_CENTRE, PIXEL_STEP, Block, Linear, PatchEmbedding, Tower
+from hcedge_export.towers.forward import Sample, cut_patches, embed, run_block
 
 
 @torch.no_grad()

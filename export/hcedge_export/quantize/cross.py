@@ -2,12 +2,12 @@
 
 import torch
 
-from hcedge.progress import progress
+from hcedge.host.progress import progress
 from hcedge_export.model.head import Head
 from hcedge_export.model.reference import Model
-from hcedge_export.quantize.forward import Sample
 from hcedge_export.quantize.rounding import round_layer
-from hcedge_export.tower import Int8Linear, Linear
+from hcedge_export.towers.description import Int8Linear, Linear
+from hcedge_export.towers.forward import Sample
 
 CROSS_LAYER = "head.cross"
 LARGE_HEAD_WEIGHTS = 1 << 24

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hcedge.progress import progress
+from hcedge.host.progress import progress
 from hcedge_export.model.head import Head
-from hcedge_export.quantize.forward import Sample, run_tower
-from hcedge_export.tower import Int8Linear, Linear, Tower
+from hcedge_export.towers.description import Int8Linear, Linear, Tower
+from hcedge_export.towers.forward import Sample, run_tower
 
 _MEMES = 32
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hcedge_export.tower import Block, Linear, Norm, PatchEmbedding, TokenEmbedding, Tower
+from hcedge_export.towers.description import Block, Linear, Norm, PatchEmbedding, TokenEmbedding, Tower
 
 
 def rotate(tower: Tower) -> Tower:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hcedge_export.tower import Int8Linear, Linear
+from hcedge_export.towers.description import Int8Linear, Linear
 
 _DAMPING = 0.01
 _PANEL = 64

@@ -10,13 +10,13 @@ import torch
 
 from hcedge.arrays import Floats
 from hcedge.backends.ort import CpuBackend
-from hcedge.progress import log, progress
+from hcedge.host.progress import log, progress
 from hcedge_export.graphs.builder import save_graph
 from hcedge_export.graphs.dialects import CpuInt8Dialect
 from hcedge_export.graphs.towers import tower_graph
 from hcedge_export.model.reference import Model
-from hcedge_export.quantize.forward import Sample
-from hcedge_export.tower import Tower
+from hcedge_export.towers.description import Tower
+from hcedge_export.towers.forward import Sample
 
 FEWEST_TOKENS = 150  # ViT-B/32's 50 are too few to spare any
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from hcedge_export.tower import Block, Linear, Norm
+from hcedge_export.towers.description import Block, Linear, Norm
 
 _OUTLIER_NEURONS = 32
 

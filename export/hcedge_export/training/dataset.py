@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from hcedge.bundle.settings import Output, main_outputs
 
 from hcedge.arrays import Flags, Floats
 from hcedge.errors import ManifestError
+from hcedge.host.progress import log
+from hcedge.inference.score_table import Failure
+from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests import Manifest, Meme
 from hcedge.manifests.targets import full_truth
-from hcedge.prediction import Output, main_outputs
-from hcedge.preprocessing import Preprocessor
-from hcedge.progress import log
-from hcedge.runs import Failure
+from hcedge_export.features.cache import open_cache
+from hcedge_export.features.extraction import Content, Example, extract_features
 from hcedge_export.model.backbone import Backbone
-from hcedge_export.training.cache import open_cache
-from hcedge_export.training.features import Example, extract_features
 from hcedge_export.training.fitting import Rows
-from hcedge_export.training.splitting import Content, count_leaks, hold_out
+from hcedge_export.training.splitting import count_leaks, hold_out
 
 _MIN_ROWS_PER_CLASS = 2
 

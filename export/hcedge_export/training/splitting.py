@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hcedge.arrays import Flags
-from hcedge.progress import log
+from hcedge.host.progress import log
 
 _VALIDATION_SHARE = 0.2
 _OVERSIZED_SHARE, _OVERSIZED_ROWS = 0.05, 20

@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Literal, get_args
 
 import psutil
+from hcedge.bundle.settings import LongCaptions, Output, main_outputs
 
-from hcedge.evaluation import Evaluation, summarise
-from hcedge.evaluation.figures import Scored
-from hcedge.limits import Limits
+from hcedge.evaluation.accuracy import Evaluation, summarise
+from hcedge.evaluation.figures import LabelledScores
+from hcedge.evaluation.thresholds import OperatingPoint
+from hcedge.host.staging import staged_folder
+from hcedge.inference.score_table import Failure
+from hcedge.inputs.limits import Limits
+from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests import Manifest, Memes, as_manifest
 from hcedge.manifests.targets import discover_outputs
-from hcedge.prediction import Output, main_outputs
-from hcedge.preprocessing import LongCaptions, Preprocessor
-from hcedge.runs import Failure
-from hcedge.thresholds import OperatingPoint
 from hcedge_export.errors import ModelError
 from hcedge_export.model import folder
 from hcedge_export.model.backbone import DEFAULT_BACKBONE, Backbone, load_backbone
 from hcedge_export.model.head import Fusion, Head, HeadShape
 from hcedge_export.model.reference import Model, default_preprocessing
 from hcedge_export.model.tokenizer import clip_tokenizer
-from hcedge_export.staging import staged_folder
 from hcedge_export.training.dataset import load_dataset, read_labelled, report_leaks
 from hcedge_export.training.fitting import Rows, fit_head
 
@@ -117,14 +117,14 @@ def operating_point(threshold: float | str | None, outputs: Sequence[Output], re
     return OperatingPoint.parse(usual if threshold is None else threshold)
 
 
-def score_rows(head: Head, rows: Rows, outputs: Sequence[Output], point: OperatingPoint) -> Scored:
+def score_rows(head: Head, rows: Rows, outputs: Sequence[Output], point: OperatingPoint) -> LabelledScores:
     """The main outputs' served scores, with the threshold that `point` chooses on them."""
     truth, scores = (
         rows.truth[:, : rows.main].bool().numpy(),
         rows.served_logits(head)[:, : rows.main].sigmoid().numpy(),
     )
     threshold = point.choose(truth, scores)
-    return Scored(tuple(Output(output.name, threshold) for output in main_outputs(outputs)), truth, scores)
+    return LabelledScores(tuple(Output(output.name, threshold) for output in main_outputs(outputs)), truth, scores)
 
 
 def head_shape(

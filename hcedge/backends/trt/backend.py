@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hcedge.arrays import Floats, Integers, Pixels, Tokens
-from hcedge.backends import gpu_lanes, refuse_forked, text_inputs
+from hcedge.backends import gpu_workers
 from hcedge.backends.trt.engines import Engine
 from hcedge.backends.trt.gpu import Gpu
 from hcedge.backends.trt.runner import Runner
+from hcedge.host.forks import refuse_forked
+from hcedge.inference.towers import text_inputs
 
 _Batch = Mapping[str, NDArray[Any]]
 
@@ -27,7 +29,7 @@ class TensorRtBackend:
     def __init__(self, gpu: Gpu, engines: Mapping[str, Engine]) -> None:
         self._gpu, self._lock, self._process = gpu, threading.Lock(), os.getpid()
         library = engines["head"].library
-        self.hardware, self.lanes = f"{gpu.name}, {library.name}", gpu_lanes()
+        self.hardware, self.workers = f"{gpu.name}, {library.name}", gpu_workers()
         self._max_batch, context = engines["text"].profile["token_ids"][-1]
         self._lengths = [*(length for length in _SHORT_LENGTHS if length < context), context]
         self._runners: dict[str, Runner] = {}
@@ -45,7 +47,7 @@ class TensorRtBackend:
             self._release()
             raise
 
-    def narrow(self) -> "TensorRtBackend":
+    def single_threaded(self) -> "TensorRtBackend":
         return self
 
     def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:

@@ -10,10 +10,10 @@ from filelock import FileLock
 
 from hcedge.backends import EngineOptions
 from hcedge.backends.trt.library import Library, Profile
-from hcedge.bundle import Bundle, Variant
-from hcedge.files import write_whole
-from hcedge.machine import cache_folder
-from hcedge.progress import log
+from hcedge.bundle.index import Bundle, Variant
+from hcedge.host.files import write_whole
+from hcedge.host.machine import cache_folder
+from hcedge.host.progress import log
 
 _TUNED_LENGTH = 32
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from hcedge.backends.trt.gpu import OUT_OF_MEMORY
 from hcedge.errors import DeviceError, UnavailableError, install_command
-from hcedge.progress import log
+from hcedge.host.progress import log
 
 Shape = tuple[int, ...]
 Profile = Mapping[str, tuple[Shape, Shape, Shape]]

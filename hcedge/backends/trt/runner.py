@@ -13,7 +13,7 @@ from hcedge.backends.trt.engines import Engine
 from hcedge.backends.trt.gpu import OUT_OF_MEMORY, Gpu
 from hcedge.backends.trt.library import Shape
 from hcedge.errors import DeviceError
-from hcedge.progress import log
+from hcedge.host.progress import log
 
 _TYPES = {"pixels": np.uint8, "token_ids": np.int32, "lengths": np.int32}  # the rest are FP32
 

@@ -1,0 +1,38 @@
+"""Holding a finished bundle against the model that it came from."""
+
+import os
+from pathlib import Path
+
+from hcedge.bundle.index import is_model
+from hcedge.evaluation.parity import ParityReport, compare
+from hcedge.host.progress import log
+from hcedge.inference.classifier import Classifier
+from hcedge.inference.predictor import Predictor
+from hcedge.manifests import Memes
+from hcedge_export.errors import ModelError
+from hcedge_export.model.loading import ModelSource, load_model
+from hcedge_export.model.reference import Model
+from hcedge_export.model.upstream import Assumptions
+
+
+def check_parity(
+    bundle: str | os.PathLike[str] | Classifier,
+    memes: Memes,
+    reference: ModelSource,
+    assumptions: Assumptions | None = None,
+) -> ParityReport:
+    """Hold a bundle against a model, or against scores saved from it. Pass a `Classifier` to choose the variant."""
+    classifier = bundle if isinstance(bundle, Classifier) else Classifier(bundle)
+    if isinstance(reference, Model) or is_model(Path(reference)):
+        return compare(classifier, memes, reference_for(classifier, reference, assumptions)).report
+    return compare(classifier, memes, reference).report
+
+
+def reference_for(classifier: Classifier, source: ModelSource, assumptions: Assumptions | None) -> Predictor:
+    """The model's PyTorch reference, with the bundle's handling of long captions and its limits."""
+    model = load_model(source, assumptions).adjusted(long_captions=classifier.preprocessor.settings.long_captions)
+    if [output.name for output in model.outputs] != [output.name for output in classifier.outputs]:
+        raise ModelError("the reference has other outputs than the bundle, so it is not the model that was exported")
+    if model.fingerprint != classifier.bundle.model.fingerprint:
+        log.warning("The reference is not the model that this bundle was exported from")
+    return model.reference(classifier.preprocessor.limits)

@@ -1,0 +1,1 @@
+"""Computing the frozen towers' features, and caching them on disk."""

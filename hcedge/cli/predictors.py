@@ -1,0 +1,33 @@
+"""Opening whatever a command was given to run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from hcedge.inputs.limits import Limits
+
+if TYPE_CHECKING:
+    from hcedge.bundle.settings import LongCaptions
+    from hcedge.inference.predictor import Predictor
+
+
+def open_predictor(
+    path: Path, device: dict[str, Any], checkpoint: dict[str, Any], long_captions: LongCaptions | None, limits: Limits
+) -> Predictor:
+    """A bundle's classifier, or a model's PyTorch reference."""
+    from hcedge.bundle.index import is_model
+    from hcedge.inference.classifier import Classifier
+
+    if not is_model(path):
+        if checkpoint or long_captions:
+            raise click.UsageError("A bundle records its own settings: give model options to `hcedge export`.")
+        return Classifier(path, **device, limits=limits)
+    if device.get("precision", "auto") not in ("auto", "fp32"):
+        raise click.UsageError("A model runs as the FP32 reference: `hcedge export` makes the other precisions.")
+    from hcedge_export import Assumptions, load_model
+
+    model = load_model(path, Assumptions(**checkpoint)).adjusted(long_captions=long_captions)
+    return model.reference(limits, device.get("device", "auto"), device.get("threads"))

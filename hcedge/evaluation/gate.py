@@ -1,0 +1,144 @@
+"""The parity gate: whether a variant's scores are close enough to the reference's."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from hcedge.arrays import Flags, Floats, Integers, Interval
+from hcedge.bundle.settings import Output, main_outputs
+from hcedge.evaluation.intervals import bootstrap, quantile_interval, wilson
+from hcedge.evaluation.metrics import auroc, macro, summary
+
+MIN_INT8_ROWS = 100
+
+
+class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Limits as fractions, where None is no limit.
+
+    The largest and the mean difference are hard limits. A few hundred rows cannot settle the others, so each of those
+    fails a variant only when its whole 95% interval is past the limit.
+    """
+
+    max_difference: float | None = None
+    mean_difference: float | None = None
+    p99_difference: float | None = None
+    same_decision: float | None = None
+    same_when_flagged: float | None = None
+    auroc_drop: float | None = None
+
+
+TOLERANCES = {
+    "fp32": Tolerances(max_difference=1e-4),
+    "fp16": Tolerances(None, 0.002, 0.02, 0.995, 0.99, 0.001),
+    "int8": Tolerances(None, 0.015, 0.15, 0.98, 0.95, 0.005),
+}
+
+_FLOORS = ("same_decision", "same_when_flagged")
+
+
+class Measure(msgspec.Struct, frozen=True, omit_defaults=True):
+    value: float
+    interval: Interval | None = None
+
+
+class Side(msgspec.Struct, frozen=True):
+    """How the reference or the variant did on its own. Only the flag rate needs no labels."""
+
+    flag_rate: float
+    accuracy: float | None = None
+    weighted_f1: float | None = None
+    auroc: float | None = None
+
+
+class Parity(msgspec.Struct, frozen=True):
+    """The gate's findings. They are aggregates only, so a bundle can carry them."""
+
+    status: Literal["passed", "failed", "inconclusive"]
+    rows: int
+    hardware: str
+    tolerances: Tolerances
+    measures: dict[str, Measure]
+    """Keyed by the fields of `Tolerances`."""
+    misses: tuple[str, ...]
+    reference: Side
+    variant: Side
+    feature_cosines: dict[str, float] = {}
+
+
+def judge(
+    reference: Floats,
+    variant: Floats,
+    outputs: Sequence[Output],
+    truth: Flags | None,
+    *,
+    precision: str,
+    tolerances: Tolerances,
+    hardware: str,
+) -> Parity:
+    """Compare scores [rows, outputs]. Differences are the worst output's, and the rest covers the main outputs."""
+    measures = dict(_differences(reference, variant))
+    thresholds = np.array([output.threshold for output in main_outputs(outputs)])
+    reference, variant = reference[:, : len(thresholds)], variant[:, : len(thresholds)]
+    measures.update(_decisions(reference >= thresholds, variant >= thresholds))
+    if truth is not None and (drop := _auroc_drop(reference, variant, truth)):
+        measures["auroc_drop"] = drop
+    misses = tuple(name for name, measure in measures.items() if _missed(name, measure, getattr(tolerances, name)))
+    too_few = precision == "int8" and len(reference) < MIN_INT8_ROWS
+    return Parity(
+        status="failed" if misses else "inconclusive" if too_few else "passed",
+        rows=len(reference),
+        hardware=hardware,
+        tolerances=tolerances,
+        measures=measures,
+        misses=misses,
+        reference=_side(reference, thresholds, truth),
+        variant=_side(variant, thresholds, truth),
+    )
+
+
+def describe_limit(name: str, limit: float) -> str:
+    return f"{'at least' if name in _FLOORS else 'at most'} {limit:g}"
+
+
+def describe_misses(parity: Parity) -> str:
+    limits = {name: describe_limit(name, getattr(parity.tolerances, name)) for name in parity.misses}
+    return "; ".join(f"{name} is {parity.measures[name].value:.4g} and must be {limits[name]}" for name in limits)
+
+
+def _differences(reference: Floats, variant: Floats) -> Iterator[tuple[str, Measure]]:
+    difference = np.abs(reference - variant)
+    yield "max_difference", Measure(float(difference.max()))
+    yield "mean_difference", Measure(float(difference.mean(axis=0).max()))
+    tails = np.quantile(difference, 0.99, axis=0)
+    yield "p99_difference", Measure(float(tails.max()), quantile_interval(difference[:, tails.argmax()], 0.99))
+
+
+def _decisions(reference: Flags, variant: Flags) -> Iterator[tuple[str, Measure]]:
+    same = reference == variant
+    for name, agreed in (("same_decision", same), ("same_when_flagged", same[reference | variant])):
+        if agreed.size:
+            yield name, Measure(float(agreed.mean()), wilson(int(agreed.sum()), agreed.size))
+
+
+def _auroc_drop(reference: Floats, variant: Floats, truth: Flags) -> Measure | None:
+    def drop(rows: Integers) -> dict[str, float | None]:
+        before, after = (macro(auroc, truth[rows], scores[rows]) for scores in (reference, variant))
+        return {"drop": None if before is None or after is None else before - after}
+
+    value = drop(np.arange(len(truth)))["drop"]
+    return None if value is None else Measure(value, bootstrap(drop, len(truth))["drop"])
+
+
+def _missed(name: str, measure: Measure, limit: float | None) -> bool:
+    if limit is None:
+        return False
+    low, high = measure.interval or (measure.value, measure.value)
+    return not (high >= limit if name in _FLOORS else low <= limit)  # so that NaN misses
+
+
+def _side(scores: Floats, thresholds: Floats, truth: Flags | None) -> Side:
+    found = {} if truth is None else summary(truth, scores, thresholds)
+    flag_rate = float(np.any(scores >= thresholds, axis=1).mean())
+    return Side(flag_rate, found.get("accuracy"), found.get("weighted_f1"), found.get("auroc"))

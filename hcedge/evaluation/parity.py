@@ -1,0 +1,152 @@
+"""Holding a variant against the reference, or against the reference's saved scores."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from hcedge.arrays import Flags, Floats
+from hcedge.bundle.parity import Parity, Tolerances
+from hcedge.bundle.settings import Output
+from hcedge.errors import ManifestError
+from hcedge.evaluation.gate import judge
+from hcedge.host.progress import log
+from hcedge.inference.classifier import Classifier
+from hcedge.inference.predictor import Predictor
+from hcedge.inference.score_table import Failure, ScoreTable, score_memes
+from hcedge.manifests import Manifest, Meme, Memes, as_manifest
+from hcedge.manifests.records import Record, read_records
+from hcedge.manifests.targets import main_truth
+
+_WORST_ROWS = 10
+
+
+@dataclass(frozen=True)
+class RowDifference:
+    id: str | int
+    reference: float
+    variant: float
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    variant: str
+    passed: bool
+    parity: Parity
+    worst_rows: list[RowDifference]
+    failures: list[Failure]
+
+
+@dataclass(frozen=True)
+class ParityDetails:
+    """A report with the scores [memes, outputs] behind it."""
+
+    report: ParityReport
+    reference: Floats
+    variant: Floats
+    thresholds: Floats
+    worst_memes: list[Meme]
+
+
+def compare(classifier: Classifier, memes: Memes, reference: Predictor | str | os.PathLike[str]) -> ParityDetails:
+    """Run the gate, at the tolerances that the bundle records.
+
+    `reference` is a predictor, or a file that `hcedge predict MODEL MEMES -o FILE` wrote. The file needs no torch.
+    """
+    manifest = as_manifest(memes)
+    rows, truth = list(manifest), truth_if_any(manifest, classifier.outputs)
+    if isinstance(reference, Predictor):
+        expected = score_memes(reference, rows, len(rows), keep_features=True)
+    else:
+        expected = saved_scores(Path(reference), rows, classifier.outputs)
+    return check_against(classifier, rows, truth, expected, classifier.precision, classifier.tolerances)
+
+
+def check_against(
+    predictor: Predictor,
+    memes: Sequence[Meme],
+    truth: Flags | None,
+    expected: ScoreTable,
+    precision: str,
+    tolerances: Tolerances,
+) -> ParityDetails:
+    """Run `predictor` from file bytes to scores, and judge it. A row that it alone cannot score fails it.
+
+    Missing captions are those that the reference used, so that both sides get the same input and no OCR is needed.
+    """
+    memes = expected.with_captions(memes)
+    actual = score_memes(predictor, memes, len(memes), keep_features=bool(expected.features))
+    both = expected.scored & actual.scored
+    if not both.any():
+        raise ManifestError(f"no meme could be scored on both sides. The first: {(actual.errors | expected.errors)[0]}")
+    parity = judge(
+        expected.scores[both],
+        actual.scores[both],
+        predictor.outputs,
+        None if truth is None else truth[both],
+        precision=precision,
+        tolerances=tolerances,
+        hardware=predictor.backend.hardware,
+    )
+    cosines = {tower: _cosine(rows[both], actual.features[tower][both]) for tower, rows in expected.features.items()}
+    parity = msgspec.structs.replace(parity, feature_cosines=cosines)
+    if (expected.scored & ~actual.scored).any():
+        parity = msgspec.structs.replace(parity, status="failed")
+    difference = np.where(both[:, None], np.abs(expected.scores - actual.scores), -1)
+    worst = np.argsort(-difference.max(axis=1))[: min(_WORST_ROWS, int(both.sum()))]
+    report = ParityReport(
+        variant=predictor.variant,
+        passed=parity.status == "passed",
+        parity=parity,
+        worst_rows=[
+            RowDifference(actual.ids[row], float(expected.scores[row, output]), float(actual.scores[row, output]))
+            for row, output in zip(worst, difference[worst].argmax(axis=1), strict=True)
+        ],
+        failures=[Failure(actual.ids[row], error) for row, error in sorted((expected.errors | actual.errors).items())],
+    )
+    thresholds = np.array([output.threshold for output in predictor.outputs])
+    return ParityDetails(report, expected.scores[both], actual.scores[both], thresholds, [memes[row] for row in worst])
+
+
+def truth_if_any(manifest: Manifest, outputs: Sequence[Output]) -> Flags | None:
+    """The gate needs no labels, so unusable ones cost it only the figures that rest on them."""
+    if not len(manifest) or all(meme.label is None for meme in manifest):
+        return None
+    try:
+        return main_truth(manifest, outputs)
+    except ManifestError as error:
+        log.warning("Going on without labels. %s", error)
+        return None
+
+
+def _cosine(first: Floats, second: Floats) -> float:
+    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    return float(np.mean((first * second).sum(axis=1) / lengths))
+
+
+def saved_scores(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> ScoreTable:
+    """Saved scores, matched to the memes by id. Rows that share an id are matched in order."""
+    saved: dict[str, list[tuple[int, Record]]] = {}
+    for line, record in read_records(path, ("id",)):
+        saved.setdefault(str(record.get("id")), []).append((line, record))
+    run = ScoreTable("saved scores", [meme.id for meme in memes], np.full((len(memes), len(outputs)), np.nan), {})
+    for row, meme in enumerate(memes):
+        if not saved.get(str(meme.id)):
+            raise ManifestError(f"{path} has no score for id {meme.id!r}: save the scores from the same manifest")
+        line, record = saved[str(meme.id)].pop(0)
+        if record.get("error"):
+            run.errors[row] = str(record["error"])
+            continue
+        if record.get("text") is not None:
+            run.captions[row] = str(record["text"])
+        try:
+            named = record.get("scores") or {name.removeprefix("score."): value for name, value in record.items()}
+            run.scores[row] = [float(named[o.name]) for o in outputs] if len(outputs) > 1 else float(record["score"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ManifestError(
+                f"{path}, line {line}: no score. Write this file with `hcedge predict MODEL`"
+            ) from error
+    return run

@@ -1,0 +1,1 @@
+"""The `Classifier`, and the results that it gives."""

@@ -1,0 +1,122 @@
+"""Memes from Parquet files, and results into one."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hcedge.bundle.settings import Output
+from hcedge.errors import ManifestError, needs_extra
+from hcedge.host.files import whole_file
+from hcedge.manifests import Columns, Meme, find_columns, read_meme, warn_of_ocr
+from hcedge.results.rows import Row
+
+with needs_extra("ray", "Parquet"):
+    import pyarrow as pa
+    import pyarrow.dataset
+    import pyarrow.parquet
+
+_ROWS_READ, _ROWS_WRITTEN = 64, 1 << 16
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """A part of a file that can be read on its own."""
+
+    fragment: Any
+    columns: Columns
+    names: dict[str, str]
+    """The file's columns, by role."""
+    first: int
+    """How many rows of all the files come before it."""
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def __iter__(self) -> Iterator[Meme]:
+        image, folder = self.names["image"], Path(self.fragment.path).parent
+        try:
+            batches = self.fragment.to_batches(columns=list(self.names.values()), batch_size=_ROWS_READ)
+            for row, record in enumerate((record for batch in batches for record in batch.to_pylist()), self.first):
+                source = image_source(record[image])
+                if isinstance(source, bytes):  # it has no name, so by default its id is its row's number
+                    meme = read_meme(record | {image: None}, self.columns, folder)
+                    yield replace(meme, id=row if meme.id == "" else meme.id, image=source)
+                else:
+                    yield read_meme(record | {image: source}, self.columns, folder)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise ManifestError(f"cannot read {self.fragment.path}: {error}") from error
+
+
+class ParquetMemes:
+    """A Parquet file, or all those in a folder in order of their names."""
+
+    def __init__(self, path: str | os.PathLike[str], columns: Columns | None = None) -> None:
+        self.parts: list[RowGroup] = []
+        self._count, columns, files = 0, columns or Columns(), Path(path).absolute()
+        for file in sorted(files.rglob("*.parquet")) if files.is_dir() else [files]:
+            try:
+                (fragment,) = pyarrow.dataset.dataset([file], format="parquet").get_fragments()
+                names = _find_columns(fragment.physical_schema.names, columns)
+                for group in fragment.split_by_row_group():
+                    self.parts.append(RowGroup(group, columns, names, self._count, group.row_groups[0].num_rows))
+                    self._count += len(self.parts[-1])
+            except (pa.ArrowException, OSError, ValueError) as error:
+                raise ManifestError(f"cannot read {file} as Parquet: {error}") from error
+        if not self._count:
+            raise ManifestError(f"{path} lists no memes")
+        if not any("caption" in part.names for part in self.parts):
+            warn_of_ocr(path)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Meme]:
+        return itertools.chain.from_iterable(self.parts)
+
+
+def _find_columns(present: Sequence[str], columns: Columns) -> dict[str, str]:
+    names = find_columns(columns, tuple(present))
+    for role in ("caption", "id"):
+        if getattr(columns, role) and role not in names:
+            raise ValueError(f"it has no column {getattr(columns, role)!r}")
+    return {role: name for role, name in names.items() if role != "label"}
+
+
+def image_source(cell: Any) -> Any:
+    """Bytes or a path, also from the struct of both that Hugging Face data sets hold. Null is an empty file."""
+    return (cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell) or b""
+
+
+def prediction_type(outputs: Sequence[Output]) -> pa.StructType:
+    """The fields of `Prediction.to_dict`."""
+    number, whole = pa.float64(), pa.int64()
+    named = {
+        field: pa.struct({output.name: kind for output in outputs})
+        for field, kind in (("scores", number), ("labels", whole))
+        if len(outputs) > 1
+    }
+    places = dict.fromkeys(("views", "frame", "window"), whole)
+    return pa.struct({"score": number, "label": whole, **named, **places, "text": pa.string(), "error": pa.string()})
+
+
+def as_unicode(row: Row) -> Row:
+    """Arrow refuses lone surrogates, which a file's name can hold."""
+    return {
+        name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+        for name, value in row.items()
+    }
+
+
+def write_results(path: Path, rows: Iterable[Row], outputs: Sequence[Output]) -> int:
+    """Gives the number of rows that failed. Ids become text, because one manifest can hold both kinds."""
+    schema, failed = pa.schema([("id", pa.string()), *prediction_type(outputs)]), 0
+    records = (as_unicode(row | {"id": str(row["id"])}) for row in rows)
+    with whole_file(path) as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        while part := list(itertools.islice(records, _ROWS_WRITTEN)):
+            writer.write_table(pa.Table.from_pylist(part, schema))
+            failed += sum("error" in row for row in part)
+    return failed

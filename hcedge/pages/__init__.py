@@ -1,1 +1,0 @@
-"""Reports as self-contained HTML pages, with no scripts and no requests."""

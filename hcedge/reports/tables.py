@@ -1,0 +1,191 @@
+"""Reports as rows of text, and rows as a terminal or Markdown table. The first row is the header."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from hcedge.bundle.index import Variant
+from hcedge.bundle.parity import Parity
+from hcedge.evaluation.accuracy import Comparison, Evaluation
+from hcedge.evaluation.figures import Figures
+from hcedge.evaluation.gate import describe_limit
+from hcedge.evaluation.latency import Benchmark
+from hcedge.evaluation.parity import ParityReport
+from hcedge.host.progress import printable
+
+Table = Sequence[Sequence[str]]
+Section = str | Table
+
+_METRICS = {
+    "accuracy": "accuracy",
+    "weighted_f1": "weighted F1",
+    "macro_f1": "macro F1",
+    "micro_f1": "micro F1",
+    "auroc": "AUROC",
+    "average_precision": "average precision",
+}
+_MEASURES = {
+    "max_difference": "largest score difference",
+    "mean_difference": "mean score difference",
+    "p99_difference": "99th percentile",
+    "same_decision": "same decision",
+    "same_when_flagged": "same, where either side flags",
+    "auroc_drop": "AUROC drop",
+}
+
+
+def aligned(table: Table) -> str:
+    cells = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def markdown(table: Table) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (table[0], ["---"] * len(table[0]), *table[1:]))
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.1%}"
+
+
+def variant_rows(variants: Iterable[Variant]) -> Table:
+    header = ("variant", "size", "memory", "checked on", "mean difference", "largest", "same decision", "flag rate")
+    return [header] + [
+        (
+            variant.name,
+            f"{variant.megabytes:.0f} MB",
+            f"~{variant.memory_megabytes} MB",
+            f"{variant.parity.rows} {variant.checked_on}",
+            f"{variant.parity.measures['mean_difference'].value:.2g}",
+            f"{variant.parity.measures['max_difference'].value:.2g}",
+            percent(variant.parity.measures["same_decision"].value),
+            percent(variant.parity.variant.flag_rate),
+        )
+        for variant in variants
+    ]
+
+
+def measure_rows(parity: Parity) -> Table:
+    rows = [("measure", "value", "95% interval", "limit", "")]
+    for name, measure in parity.measures.items():
+        limit = getattr(parity.tolerances, name)
+        interval = "{:.4g} to {:.4g}".format(*measure.interval) if measure.interval else ""
+        verdict = (
+            ("", "") if limit is None else (describe_limit(name, limit), "MISSED" if name in parity.misses else "ok")
+        )
+        rows.append((_MEASURES[name], f"{measure.value:.4g}", interval, *verdict))
+    return rows
+
+
+def side_rows(parity: Parity, variant: str) -> Table:
+    return [("", "flag rate", "accuracy", "weighted F1", "AUROC")] + [
+        (name, *map(percent, (side.flag_rate, side.accuracy, side.weighted_f1, side.auroc)))
+        for name, side in (("reference", parity.reference), (variant, parity.variant))
+    ]
+
+
+def parity_sections(report: ParityReport) -> list[Section]:
+    parity = report.parity
+    cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
+    return [
+        f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
+        f"Run on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
+        measure_rows(parity),
+        side_rows(parity, report.variant),
+    ]
+
+
+def metric_rows(evaluation: Evaluation) -> Table:
+    def row(name: str) -> tuple[str, ...]:
+        interval = "{:.1%} to {:.1%}".format(*evaluation.intervals[name]) if name in evaluation.intervals else ""
+        return _METRICS[name], percent(getattr(evaluation, name)), interval, percent(evaluation.majority_baseline[name])
+
+    return [("", evaluation.variant, "95% interval", "always the majority"), *map(row, evaluation.majority_baseline)]
+
+
+def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Section]:
+    counts = evaluation.confusion
+    failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
+    sections: list[Section] = [
+        f"{evaluation.variant} at threshold {evaluation.threshold:.4g} on {evaluation.rows} {what}{failed}",
+        metric_rows(evaluation),
+        [("class", "memes", "precision", "recall", "F1")]
+        + [(c.name, str(c.support), *map(percent, (c.precision, c.recall, c.f1))) for c in evaluation.classes],
+        [
+            ("" if evaluation.micro_f1 is None else "over all labels", "passed", "flagged"),
+            ("labelled 0", str(counts.true_negatives), str(counts.false_positives)),
+            ("labelled 1", str(counts.false_negatives), str(counts.true_positives)),
+        ],
+    ]
+    breakdowns = [("manifest", evaluation.manifests), *evaluation.slices.items()]
+    sections += [_breakdown_rows(title, parts) for title, parts in breakdowns if parts]
+    if evaluation.confounders:
+        rows = [
+            (name.replace("_", " "), str(found.pairs), percent(found.both_right), percent(found.accuracy))
+            for name, found in evaluation.confounders.items()
+        ]
+        sections.append([("confounders, with opposite labels", "pairs", "both right", "accuracy"), *rows])
+    if evaluation.duplicates:
+        extra = sum(len(ids) - 1 for ids in evaluation.duplicates)
+        first = ", ".join(map(printable, evaluation.duplicates[0][:3]))
+        sections.append(f"Rows that repeat another's image and caption, and count again: {extra}. The first: {first}")
+    return sections + (_comparison_sections(evaluation.against) if evaluation.against else [])
+
+
+def _breakdown_rows(title: str, parts: Mapping[str, Figures]) -> Table:
+    def cell(figures: Figures, name: str) -> str:
+        interval = " ({:.0%} to {:.0%})".format(*figures.intervals[name]) if name in figures.intervals else ""
+        return percent(getattr(figures, name)) + interval
+
+    names = ("accuracy", "weighted_f1" if next(iter(parts.values())).micro_f1 is None else "micro_f1", "auroc")
+    return [(title, "memes", *(_METRICS[name] for name in names), "recall", "false-positive rate")] + [
+        (
+            part,
+            str(figures.rows),
+            *(cell(figures, name) for name in names),
+            percent(figures.confusion.recall if figures.confusion.support else None),
+            percent(1 - benign.recall if (benign := figures.confusion.mirrored()).support else None),
+        )
+        for part, figures in parts.items()
+    ]
+
+
+def _comparison_sections(comparison: Comparison) -> list[Section]:
+    rows = [
+        (
+            _METRICS[name],
+            percent(change.new),
+            percent(change.old),
+            f"{100 * change.difference:+.1f}",
+            "{:+.1f} to {:+.1f}".format(*(100 * bound for bound in change.interval)),
+        )
+        for name, change in comparison.metrics.items()
+    ]
+    return [
+        f"Against the older model ({comparison.variant}): {comparison.changed_decisions} of {comparison.rows} "
+        "decisions change",
+        [("", "new", "old", "points", "paired 95% interval"), *rows],
+    ]
+
+
+def benchmark_sections(benchmark: Benchmark) -> list[Section]:
+    """One column for each variant on each device."""
+    columns = [
+        {
+            "": timing.variant,
+            "device": timing.device,
+            **{f"latency {name}": f"{value:.1f} ms" for name, value in timing.latency_ms.items()},
+            **{f"  {stage}": f"{value:.2f} ms" for stage, value in timing.stage_ms.items()},
+            **{setting: f"{rate:.1f} memes/s" for setting, rate in timing.memes_per_second.items()},
+            "load": f"{timing.load_seconds:.2f} s",
+            "peak host memory": f"{timing.peak_megabytes:.0f} MB",
+            "size": f"{timing.megabytes:.0f} MB",
+            "mean score difference": f"{timing.mean_difference:.2g}",
+            "same decision": percent(timing.same_decision),
+        }
+        for timing in benchmark.timings
+    ]
+    names = max(columns, key=len)
+    hardware = dict.fromkeys(f"{timing.device}: {timing.hardware}" for timing in benchmark.timings)
+    return [
+        "\n".join([f"{benchmark.memes}, with {benchmark.software}", *hardware]),
+        [(name, *(column.get(name, "-") for column in columns)) for name in names],
+    ]

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+from hcedge.bundle.settings import HATEFUL
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics
+
+from hcedge import HcedgeError
+from hcedge.evaluation.figures import LabelledScores, differences, figures
+from hcedge.evaluation.intervals import quantile_interval, wilson
+from hcedge.evaluation.metrics import classes, summary
+from hcedge.evaluation.thresholds import OperatingPoint
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn's, about absent classes
+
+
+def tables(outputs):
+    """Few distinct scores and few rows, so that ties and absent classes are common."""
+    cells = st.lists(st.tuples(st.booleans(), st.integers(0, 8)), min_size=outputs, max_size=outputs)
+    return st.lists(cells, min_size=1, max_size=30).map(np.array).map(lambda x: (x[..., 0] == 1, x[..., 1] / 8))
+
+
+@given(tables(1) | tables(3))
+def test_metrics_equal_scikit_learns(table):
+    truth, scores = table
+    binary = truth.shape[1] == 1
+    y, flagged = (x[:, 0] if binary else x for x in (truth, scores >= 0.5))
+    columns = list(zip(truth.T, scores.T, strict=True))
+    ranked = {
+        "auroc": [metrics.roc_auc_score(t, s) for t, s in columns if 0 < t.mean() < 1],
+        "average_precision": [metrics.average_precision_score(t, s) for t, s in columns if t.any()],
+    }
+    averages = ("weighted", "macro") if binary else ("weighted", "macro", "micro")
+    expected = {
+        "accuracy": metrics.accuracy_score(y, flagged),
+        **{f"{kind}_f1": metrics.f1_score(y, flagged, average=kind, zero_division=0) for kind in averages},
+        **{name: np.mean(values) if values else None for name, values in ranked.items()},
+    }
+    assert summary(truth, scores, np.array([0.5])) == pytest.approx(expected)
+    each = metrics.precision_recall_fscore_support(y, flagged, labels=[0, 1] if binary else None, zero_division=0)
+    ours = [(c.precision, c.recall, c.f1, c.support) for c in classes(truth, scores >= 0.5)]
+    np.testing.assert_allclose(ours, np.transpose(each))
+
+
+@given(tables(1), st.sampled_from(["f1", "precision=0.7", "fpr=0.25", "fpr=0"]))
+def test_no_threshold_beats_the_chosen_operating_point(table, text):
+    truth, scores = table[0][:, 0], table[1][:, 0]
+    point = OperatingPoint.parse(text)
+
+    def merit(threshold):
+        flagged = scores >= threshold
+        if text == "f1":
+            return metrics.f1_score(truth, flagged)
+        met = (
+            metrics.precision_score(truth, flagged) >= 0.7
+            if "precision" in text
+            else flagged[~truth].mean() <= point.value
+        )
+        return metrics.recall_score(truth, flagged) * met
+
+    best = max(map(merit, set(scores))) if 0 < truth.mean() < 1 else 0
+    if best:
+        assert merit(point.choose(*table)) == pytest.approx(best)
+    else:
+        with pytest.raises(HcedgeError):
+            point.choose(*table)
+
+
+@pytest.mark.parametrize("text", ["50", "nan", "recall=0.9", "fpr", "precision=90", ""])
+def test_an_unknown_operating_point_is_refused(text):
+    with pytest.raises(HcedgeError, match="precision=X"):
+        OperatingPoint.parse(text)
+
+
+def test_bootstrap_intervals_agree_with_scipys_and_pairing_narrows_them():
+    rng = np.random.default_rng(0)
+    truth = rng.random((300, 1)) < 0.4
+    scores = (0.3 * truth + rng.random((300, 1))) / 1.3
+    new, old = (LabelledScores((HATEFUL,), truth, s) for s in (scores, scores + rng.normal(0, 0.02, scores.shape)))
+    expected = stats.bootstrap(
+        (truth[:, 0], scores[:, 0]), metrics.roc_auc_score, paired=True, method="percentile", n_resamples=500, rng=rng
+    )
+    interval = figures(new).intervals["auroc"]
+    assert interval == pytest.approx(tuple(expected.confidence_interval), abs=0.01)
+    change = differences(new, old)["auroc"]
+    assert change.difference == pytest.approx(change.new - change.old)
+    assert 0 < np.ptp(change.interval) < np.ptp(interval) / 4
+
+
+@pytest.mark.parametrize(("successes", "trials"), [(0, 10), (351, 354), (354, 354)])
+def test_wilson_equals_scipys(successes, trials):
+    expected = stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    assert wilson(successes, trials) == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_the_quantile_interval_covers_the_true_quantile():
+    samples = np.random.default_rng(0).random((400, 500))
+    covered = [low <= 0.99 <= high for low, high in (quantile_interval(sample, 0.99) for sample in samples)]
+    assert np.mean(covered) >= 0.95

@@ -1,0 +1,79 @@
+import json
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+from hcedge import InputError
+from hcedge.inputs import ocr
+
+pytest.importorskip("rapidocr")
+
+
+def lettered(*placed, size=(640, 400)):
+    image = Image.new("RGB", size, "steelblue")
+    for position, text in placed:
+        ImageDraw.Draw(image).multiline_text(position, text, "white", ImageFont.load_default(34), spacing=8)
+    return image
+
+
+def words(text):
+    return " ".join(text.lower().split())
+
+
+@pytest.fixture
+def without_ocr(monkeypatch):
+    def remove():
+        monkeypatch.setitem(sys.modules, "rapidocr", None)
+        ocr._engine.cache_clear()
+
+    return remove
+
+
+def test_a_missing_caption_is_read_panel_by_panel(fp32):
+    image = lettered(
+        ((20, 20), "me waiting\nfor the kettle"), ((400, 26), "the kettle\nasleep"), ((180, 330), "every morning")
+    )
+    result = fp32.predict(image)
+    assert words(result.text) == "me waiting for the kettle the kettle asleep every morning"
+    given = fp32.predict(image, result.text)
+    assert (given.score, given.text) == (result.score, None)
+
+
+def test_word_boxes_read_along_their_line():
+    def box(x, y):
+        return [[x, y], [x + 100, y], [x + 100, y + 40], [x, y + 40]]
+
+    assert ocr.reading_order(np.array([box(105, 38), box(105, -3), box(0, 36), box(0, 0)])) == [3, 1, 2, 0]
+
+
+@pytest.mark.parametrize("size", [(300, 200), (1, 1), (9000, 2), (3, 20000)])
+def test_an_image_with_no_text_has_the_empty_caption(fp32, size):
+    result = fp32.predict(blank := Image.new("RGB", size, "white"))
+    assert (result.text, result.score) == ("", fp32.predict(blank, "").score)
+
+
+def test_text_in_later_frames_is_read_too(fp32, tmp_path):
+    first, second = (lettered(((20, 20), "wait for it"), ((20, 300), text)) for text in ("", "fresh cake"))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=[second])
+    assert words(fp32.predict(tmp_path / "a.gif").text) == "wait for it fresh cake"
+
+
+def test_without_the_extra_a_missing_caption_says_so(fp32, memes, without_ocr):
+    without_ocr()
+    with pytest.raises(InputError, match=r"no caption.*\[ocr,cpu\]"):
+        fp32.predict(memes[0].image)
+    assert fp32.predict(memes[0].image, "").error is None
+
+
+def test_saved_scores_carry_their_captions(cli, bundle, memes, write_manifest, tmp_path, without_ocr):
+    (tmp_path / "in").mkdir()
+    lettered(((20, 20), "tea and cake")).save(tmp_path / "in" / "a.png")
+    options = ("--device", "cpu", "--precision", "fp32")
+    assert words(json.loads(cli("predict", bundle, tmp_path / "in" / "a.png").stdout)["text"]) == "tea and cake"
+    manifest = write_manifest([replace(memes[0], image="in/a.png", id="a.png", caption=None)])
+    cli("predict", bundle, tmp_path / "in", "-o", tmp_path / "scores.jsonl", *options)
+    without_ocr()
+    assert "PASSED" in cli("parity", bundle, manifest, "--reference", tmp_path / "scores.jsonl", *options).stdout
