@@ -21,6 +21,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test $(BINDINGS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest
 	$(MAKE) test-install

@@ -11,12 +11,12 @@ from typing import get_args
 
 import click
 import numpy as np
-from hcedge.bundle.settings import Output
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from hcedge import Manifest
+from hcedge.bundle.settings import Output
 from hcedge.evaluation.figures import LabelledScores
 from hcedge.evaluation.thresholds import OperatingPoint
 from hcedge.inputs.preprocessing import Preprocessor

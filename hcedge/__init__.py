@@ -13,11 +13,13 @@ from hcedge.errors import (
     BundleError,
     DeviceError,
     HcedgeError,
+    InferenceError,
     InputError,
     ManifestError,
     MissingExtraError,
     OverloadedError,
 )
+from hcedge.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hcedge.backends import EngineOptions
@@ -28,8 +30,7 @@ if TYPE_CHECKING:
     from hcedge.inference.prediction import Prediction
     from hcedge.inputs.limits import Limits
     from hcedge.manifests import Columns, Manifest
-
-__version__ = "0.1.0"
+    from hcedge.results.writing import write_results
 
 # ONNX Runtime reads this as it loads. Otherwise it reports usage over the network, from a thread that also hangs or
 # crashes forked workers as they exit.
@@ -43,6 +44,7 @@ __all__ = [
     "DeviceError",
     "EngineOptions",
     "HcedgeError",
+    "InferenceError",
     "InputError",
     "Limits",
     "Manifest",
@@ -52,19 +54,21 @@ __all__ = [
     "Prediction",
     "build",
     "evaluate",
+    "write_results",
 ]
 
 # Loaded on first use, so that `hcedge --help` does not wait for NumPy.
 _MODULES = {
-    "AsyncClassifier": "asynchronous",
-    "Classifier": "classifier",
+    "AsyncClassifier": "inference.asynchronous",
+    "Classifier": "inference.classifier",
     "Columns": "manifests",
     "EngineOptions": "backends",
-    "build": "building",
-    "Limits": "limits",
+    "build": "backends.building",
+    "Limits": "inputs.limits",
     "Manifest": "manifests",
-    "Prediction": "prediction",
-    "evaluate": "evaluation",
+    "Prediction": "inference.prediction",
+    "evaluate": "evaluation.accuracy",
+    "write_results": "results.writing",
 }
 
 if not TYPE_CHECKING:

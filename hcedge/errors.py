@@ -32,6 +32,16 @@ class UnavailableError(DeviceError):
     """The device, its software or a variant for it is absent, as opposed to faulty."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The device has too little memory for the model or the batch."""
+
+
+class InferenceError(DeviceError):
+    """The model failed on a valid meme, so the fault is not the meme's."""
+
+    exit_status = 1
+
+
 class OverloadedError(HcedgeError):
     """Too much work is waiting. The same call may succeed shortly."""
 

@@ -12,8 +12,7 @@ import safetensors.torch
 import torch
 
 import hcedge_export
-from hcedge.manifests import Manifest
-from hcedge.results import rows as results
+from hcedge import write_results
 from hcedge_export.drawing import write_samples
 
 CONFIG = {
@@ -48,9 +47,7 @@ def build(folder):
     train, test = write_samples(folder / "data", "train", 400), write_samples(folder / "data", "test", 120)
     hcedge_export.train(train, folder / "model", backbone=str(clip), dim=32, cache=folder / "cache")
     hcedge_export.export(folder / "model", folder / "bundle", data=train, check=test)
-    reference, manifest = hcedge_export.load_model(folder / "model").reference(), Manifest(test)
-    with (folder / "reference.jsonl").open("w") as file:
-        results.write_rows(results.predict_rows(reference, manifest, len(manifest)), file)
+    write_results(hcedge_export.load_model(folder / "model").reference(), test, folder / "reference.jsonl")
     return folder
 
 

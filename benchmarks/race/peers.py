@@ -3,17 +3,21 @@
 import threading
 from functools import partial
 
+import msgspec
 import numpy as np
-from hcedge.inference.towers import text_inputs
 
-from hcedge.backends.ort import Sessions, open_session
+from hcedge.backends import Backend
+from hcedge.backends.batching import stack_rows
+from hcedge.backends.ort import open_session
+from hcedge.bundle.signatures import text_signature
+from hcedge.inference.towers import text_rows
 
 INPUTS = {"image": "pixel_values", "text": "input_ids"}
 
 
 def tower_input(tower, part, mean, std):
     if tower == "text":
-        return text_inputs(part)["token_ids"].astype(np.int64)
+        return stack_rows(text_signature(77, 0), text_rows(part), range(len(part)))["token_ids"].astype(np.int64)
     pixels = np.ascontiguousarray(part.transpose(0, 3, 1, 2), np.float32)
     pixels -= 255 * np.float32(mean)[:, None, None]
     pixels /= 255 * np.float32(std)[:, None, None]
@@ -71,12 +75,14 @@ PEERS = {
 }
 
 
-class Peer(Sessions):
+class Peer(Backend):
     """With one worker, every call spreads over all threads. With more, calls side by side get a thread each."""
 
-    _frames_per_run, _tokens_per_run, _padding_per_run = 64, 256, 16
+    max_batch = None
 
-    def __init__(self, name, folder, head, pixel_statistics, threads):
+    def __init__(self, name, folder, head, signatures, pixel_statistics, threads):
+        sizes = {"image": 64, "text": 256, "head": 64}
+        self.signatures = {name: msgspec.structs.replace(signatures[name], cpu_run_size=sizes[name]) for name in sizes}
         self.hardware, self.workers, self._threads, self._single_threaded = name, 1, threads, None
         self._arguments, self._pixel_statistics = (name, folder, head, pixel_statistics), pixel_statistics
         self._head, self._lock = open_session(head, threads), threading.Lock()
@@ -97,6 +103,12 @@ class Peer(Sessions):
 
     def close(self):
         self._towers = self._single_threaded = None
+
+    def run(self, batches):
+        return {
+            name: {"scores" if name == "head" else "features": self._run(name, **batch)}
+            for name, batch in batches.items()
+        }
 
     def _run(self, graph, **inputs):
         if graph == "head":

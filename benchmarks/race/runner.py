@@ -36,7 +36,14 @@ def load(name, bundle, folder, pixel_statistics, pairs):
     """Gives the peak memory at batch 1."""
     if name in PEERS:
         index = Bundle.read(bundle)
-        peer = Peer(name, folder, bundle / index.variants[0].head.onnx.path, pixel_statistics, usable_cores())
+        peer = Peer(
+            name,
+            folder,
+            bundle / index.variants[0].graphs["head"].onnx.path,
+            {name: graph.signature for name, graph in index.variants[0].graphs.items()},
+            pixel_statistics,
+            usable_cores(),
+        )
         preprocessor = Preprocessor(index.preprocessing, index.load_tokenizer(bundle), Limits())
         _route["predictor"] = Predictor(name, preprocessor, peer, index.outputs)
     else:

@@ -5,11 +5,12 @@ import random
 from pathlib import Path
 
 import numpy as np
-from hcedge.inference.towers import text_inputs
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from hcedge.arrays import Array
 from hcedge.backends import Backend
-from hcedge.backends.probes import Probes
+from hcedge.backends.batching import stack_rows
+from hcedge.inference.towers import encode, score_pairs, text_rows
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests import Meme
 
@@ -97,10 +98,10 @@ def write_probes(folder: Path, count: int) -> list[Meme]:
     return memes
 
 
-def reference_probes(reference: Backend, preprocessor: Preprocessor) -> Probes:
+def reference_probes(reference: Backend, preprocessor: Preprocessor) -> dict[str, Array]:
     """What a bundle carries for the check on the device."""
     views = [preprocessor.prepare(*probe(index)) for index in range(len(_PROBE_CAPTIONS))]
     pixels, windows = np.concatenate([meme.pixels for meme in views]), [meme.windows[0] for meme in views]
-    image, text = reference.encode(pixels, windows)
-    inputs = text_inputs(windows)
-    return Probes(pixels, inputs["token_ids"], inputs["lengths"], image, text, reference.score(image, text))
+    image, text = encode(reference, pixels, windows)
+    inputs = stack_rows(reference.signatures["text"], text_rows(windows), range(len(windows)))
+    return {"pixels": pixels, **inputs, "image": image, "text": text, "scores": score_pairs(reference, image, text)}

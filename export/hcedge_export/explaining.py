@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from hcedge.bundle.settings import main_outputs
 from torch import Tensor
 from torch.nn import functional
 
+from hcedge.bundle.settings import main_outputs
 from hcedge.errors import ManifestError
 from hcedge.evaluation.parity import truth_if_any
 from hcedge.host.progress import log, progress

@@ -1,15 +1,14 @@
-"""What runs the towers and the head."""
+"""Running named graphs on a device. A backend knows nothing of memes."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
-from hcedge.arrays import Floats, Integers, Pixels, Tokens
-from hcedge.errors import DeviceError
+from hcedge.arrays import Array
+from hcedge.bundle.graphs import Signature
 from hcedge.host.machine import usable_cores
+
+Batch = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -26,49 +25,27 @@ class EngineOptions:
 
 
 class Backend(Protocol):
-    """A model on a device. Safe to call from several threads."""
+    """Named graphs that are loaded on a device. It is safe to call from several threads."""
 
-    @property
-    def hardware(self) -> str:
-        """The processor and the engine, in words."""
+    hardware: str
+    """The processor and the engine, in words."""
+    workers: int
+    """How many batches are worth working on at once, each on a thread of its own."""
+    signatures: Mapping[str, Signature]
+    max_batch: int | None
+    """The most rows in one run on a GPU, which takes bucketed shapes only. It is None where any shape will do."""
 
-    @property
-    def workers(self) -> int:
-        """How many batches are worth working on at once, each on a thread of its own."""
+    def run(self, batches: Mapping[str, Batch]) -> Mapping[str, Batch]:
+        """Run each named graph on its batch, side by side if the device can. `batching.run_rows` makes the batches."""
 
     def single_threaded(self) -> "Backend":
-        """The same model for one of many threads: it leaves the other cores to them."""
-
-    def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
-        """Pooled features of frames and of caption windows, which need not be equally many. Both may run at once."""
-
-    def encode_frames(self, pixels: Pixels) -> Floats: ...
-
-    def encode_windows(self, windows: Sequence[Tokens]) -> Floats: ...
-
-    def score(self, image_features: Floats, text_features: Floats) -> Floats:
-        """Scores [pairs, outputs] of features paired row by row."""
+        """Return a backend for the same graphs that computes on the caller's thread and leaves other cores free."""
+        return self
 
     def close(self) -> None:
-        """Free the model's memory."""
+        """Free the graphs' memory."""
 
 
 def gpu_workers() -> int:
     """A GPU's workers are there to decode, which is the slower part."""
     return min(usable_cores(), 8)
-
-
-def text_inputs(windows: Sequence[Tokens], length: int | None = None) -> dict[str, Integers]:
-    """The text tower's inputs. Attention is causal, so the padding on the right changes nothing before it."""
-    lengths = np.array([len(window) for window in windows], np.int32)
-    ids = np.zeros((len(windows), length or lengths.max()), np.int32)
-    for row, window in zip(ids, windows, strict=True):
-        row[: len(window)] = window
-    return {"token_ids": ids, "lengths": lengths}
-
-
-def refuse_forked(process: int) -> None:
-    if process != os.getpid():
-        raise DeviceError(
-            "CUDA does not survive a fork: create the Classifier in each worker (with gunicorn, turn off preload_app)"
-        )

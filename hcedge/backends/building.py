@@ -46,9 +46,7 @@ def build(
         log.warning("The engines cannot be checked here, so their first use will do it: %s", error)
     built = []
     for variant in variants:
-        engines = variant_engines(
-            request.folder, request.bundle, variant, library, gpu.name if gpu else "", request.engine_options
-        )
+        engines = variant_engines(request.folder, variant, library, gpu.name if gpu else "", request.engine_options)
         if gpu:
             open_tensorrt(request, variant, index).close()
         else:

@@ -7,8 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
+
 from hcedge.backends import Backend, EngineOptions
-from hcedge.backends.probes import Probes
+from hcedge.backends.probes import probe_errors
 from hcedge.bundle.index import Bundle, Variant
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, install_command
 from hcedge.host.progress import log
@@ -84,7 +86,7 @@ def open_tensorrt(request: Request, variant: Variant, index: int) -> Backend:
     except BaseException:
         gpu.close()
         raise
-    engines = variant_engines(request.folder, request.bundle, variant, library, gpu.name, request.engine_options)
+    engines = variant_engines(request.folder, variant, library, gpu.name, request.engine_options)
 
     def record(verified: bool) -> None:
         for engine in engines.values():
@@ -124,7 +126,13 @@ _OPENERS = {"tensorrt": open_tensorrt, "cuda": _open_cuda, "cpu": _open_cpu}
 def _checked(backend: Backend, request: Request, variant: Variant, record: Callable[[bool], None]) -> Backend:
     """Refuse a backend that misses the bundle's probes."""
     try:
-        misses = Probes.read(request.bundle.probes.verify(request.folder)).misses(backend, variant.probe_limits)
+        with np.load(request.bundle.probes.verify(request.folder), allow_pickle=False) as arrays:
+            errors = probe_errors(backend, dict(arrays), {name: graph.probes for name, graph in variant.graphs.items()})
+        misses = [
+            f"{name} error {errors[name]:.3g}, at most {graph.probe_limit:.3g} allowed"
+            for name, graph in variant.graphs.items()
+            if not errors[name] <= graph.probe_limit  # Written this way so that NaN is a miss.
+        ]
         record(not misses)
         if misses:
             raise DeviceError(

@@ -1,60 +1,41 @@
-"""The check on the device. FP16 faults depend on the GPU and the TensorRT version, so export cannot rule them out."""
+"""The check on the device. FP16 faults depend on the GPU and the TensorRT version, so export cannot rule them out.
 
-from dataclasses import dataclass
-from pathlib import Path
+Probes are generated inputs and the reference's results for them, as named arrays with one row for each probe.
+"""
 
-import msgspec
+from collections.abc import Mapping
+
 import numpy as np
 
-from hcedge.arrays import Floats, Integers, Pixels
+from hcedge.arrays import Array
 from hcedge.backends import Backend
+from hcedge.backends.batching import run_rows
 
 
-class ProbeErrors(msgspec.Struct, frozen=True):
-    """Over all probes: the largest relative error of each tower's features, and the largest score difference."""
+def probe_errors(
+    backend: Backend, arrays: Mapping[str, Array], names: Mapping[str, Mapping[str, str]]
+) -> dict[str, float]:
+    """Return each graph's largest error on a row, relative to the expected row's length where that is above 1.
 
-    image: float
-    text: float
-    score: float
-
-
-@dataclass(frozen=True)
-class Probes:
-    """Generated tower inputs with the PyTorch reference's results."""
-
-    pixels: Pixels
-    token_ids: Integers
-    lengths: Integers
-    image: Floats
-    text: Floats
-    scores: Floats
-
-    @classmethod
-    def read(cls, path: Path) -> "Probes":
-        with np.load(path, allow_pickle=False) as arrays:
-            return cls(**arrays)
-
-    def write(self, path: Path) -> None:
-        np.savez_compressed(path, **vars(self))
-
-    def errors(self, backend: Backend) -> ProbeErrors:
-        """The probes run together and then one by one, because a GPU picks its kernels by shape."""
-        windows = [ids[:length].tolist() for ids, length in zip(self.token_ids, self.lengths, strict=True)]
-        errors = []
-        for rows in (slice(None), *(slice(row, row + 1) for row in range(len(windows)))):
-            image, text = backend.encode(self.pixels[rows], windows[rows])
-            difference = np.abs(backend.score(image, text) - self.scores[rows]).max()
-            errors.append((_relative(image, self.image[rows]), _relative(text, self.text[rows]), difference))
-        return ProbeErrors(*np.max(errors, axis=0).tolist())
-
-    def misses(self, backend: Backend, limits: ProbeErrors) -> list[str]:
-        errors = msgspec.structs.asdict(self.errors(backend))
-        return [
-            f"{name} error {error:.3g}, at most {getattr(limits, name):.3g} allowed"
-            for name, error in errors.items()
-            if not error <= getattr(limits, name)  # so that NaN misses
-        ]
+    `names` gives each graph's arrays. A graph is fed the actual outputs of the graphs before it, so errors add up as
+    they do in use. The probes run together and then one by one, because a GPU picks its kernels by shape.
+    """
+    errors: dict[str, list[float]] = {graph: [] for graph in names}
+    for rows in (slice(None), *(slice(row, row + 1) for row in range(max(map(len, arrays.values()))))):
+        values = {name: list(array[rows]) for name, array in arrays.items()}
+        for graph, bound in names.items():
+            inputs = {
+                name: [
+                    np.trim_zeros(row, "b") if tensor.dtype == "int32" and row.ndim == 1 else row
+                    for row in values[bound[name]]
+                ]
+                for name, tensor in backend.signatures[graph].inputs.items()
+            }
+            for name, actual in run_rows(backend, **{graph: inputs})[graph].items():
+                errors[graph] += map(_error, actual, values[bound[name]])
+                values[bound[name]] = actual
+    return {graph: float(np.max(found)) for graph, found in errors.items()}
 
 
-def _relative(actual: Floats, expected: Floats) -> float:
-    return float(np.max(np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)))
+def _error(actual: Array, expected: Array) -> float:
+    return float(np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1))

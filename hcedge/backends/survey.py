@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 from hcedge.backends.devices import VARIANTS, Request, cuda_provider, parse_device
@@ -10,13 +11,24 @@ from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, inst
 from hcedge.host.machine import cpu_name, usable_cores
 
 
-def survey() -> Iterator[tuple[str, str]]:
+@dataclass(frozen=True)
+class Support:
+    """Whether something can run here, with what it would run on or what is missing."""
+
+    ready: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{'ready' if self.ready else 'no'}: {self.detail}"
+
+
+def survey() -> Iterator[tuple[str, Support]]:
     """For each device and for the workstation commands: what is there, or what to install."""
     for name, describe in (("tensorrt", _tensorrt), ("cuda", _cuda), ("cpu", _cpu), ("train, export", _export)):
         try:
-            yield name, f"ready: {describe()}"
+            yield name, Support(True, describe())
         except (DeviceError, MissingExtraError) as error:
-            yield name, f"no: {error}"
+            yield name, Support(False, str(error))
 
 
 def _tensorrt() -> str:
@@ -55,7 +67,7 @@ def runnable(request: Request, device: str) -> Iterator[tuple[str, Variant]]:
     chosen = parse_device(device)[0]
     states = {kind: state for kind, state in survey() if kind in VARIANTS and chosen in ("auto", kind)}
     found = False
-    for kind in (kind for kind, state in states.items() if state.startswith("ready")):
+    for kind in (kind for kind, state in states.items() if state.ready):
         with suppress(UnavailableError):
             variants = request.variants(kind)
             made_for = [variant for variant in variants if (variant.target == "cpu") == (kind == "cpu")]

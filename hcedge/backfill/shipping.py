@@ -10,8 +10,8 @@ import ray
 from filelock import FileLock
 
 from hcedge.backends.devices import Request, parse_device
-from hcedge.bundle.files import File
-from hcedge.bundle.index import INDEX, Bundle, Variant
+from hcedge.bundle.files import INDEX, File
+from hcedge.bundle.index import Bundle, Variant
 from hcedge.host.files import whole_file
 from hcedge.host.machine import cache_folder
 from hcedge.inference.classifier import Classifier

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hcedge.cli import options
-from hcedge.cli.predictors import open_predictor
+from hcedge.cli.predictors import open_predictor, open_reference
 from hcedge.host.files import check_free, write_whole
 from hcedge.inputs.limits import Limits
 
@@ -47,10 +47,10 @@ def evaluate(
     BUNDLE may also be a model folder or an upstream checkpoint, which then runs in PyTorch.
     """
     from hcedge.cli import reports
-    from hcedge.evaluation import accuracy as evaluation
+    from hcedge.evaluation import accuracy
     from hcedge.manifests import Manifest
     from hcedge.reports.pages import evaluation_page
-    from hcedge.results import rows as results
+    from hcedge.results.rows import Challenge
 
     if submission:
         check_free(submission, overwrite=page.overwrite)
@@ -58,14 +58,14 @@ def evaluate(
         open_predictor(bundle, **model) as predictor,
         open_predictor(against, model["device"], {}, None, model["limits"]) if against else nullcontext() as old,
     ):
-        details = evaluation.details(
+        details = accuracy.evaluate_in_detail(
             predictor, *(Manifest(path, columns) for path in memes), slices=slices, against=old
         )
     report = details.evaluation
     (reports.print_json if as_json else reports.print_evaluation)(report)
     page.write(partial(evaluation_page, details), model["limits"])
     if submission:
-        layout = results.Challenge()
+        layout = Challenge()
         write_whole(submission, "\n".join([layout.header, *map(layout.line, details.rows()), ""]).encode())
     reports.finish(list(dict.fromkeys(report.failures + (report.against.failures if report.against else []))))
 
@@ -97,7 +97,6 @@ def parity(
     checkpoint: dict[str, Any],
 ) -> None:
     """Check that a variant gives the PyTorch reference's answers on these memes."""
-    from hcedge.bundle.index import is_model
     from hcedge.cli import reports
     from hcedge.evaluation.parity import compare
     from hcedge.inference.classifier import Classifier
@@ -106,13 +105,7 @@ def parity(
 
     manifest = Manifest(memes, columns)
     with Classifier(bundle, **device, limits=limits) as classifier:
-        if is_model(reference):
-            from hcedge_export import Assumptions
-            from hcedge_export.bundling.checking import reference_for
-
-            details = compare(classifier, manifest, reference_for(classifier, reference, Assumptions(**checkpoint)))
-        else:
-            details = compare(classifier, manifest, reference)
+        details = compare(classifier, manifest, reference, partial(open_reference, classifier, checkpoint))
     (reports.print_json if as_json else reports.print_parity)(details.report)
     page.write(partial(parity_page, details), limits)
     reports.finish(details.report.failures, passed=details.report.passed)

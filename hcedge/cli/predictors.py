@@ -11,6 +11,7 @@ from hcedge.inputs.limits import Limits
 
 if TYPE_CHECKING:
     from hcedge.bundle.settings import LongCaptions
+    from hcedge.inference.classifier import Classifier
     from hcedge.inference.predictor import Predictor
 
 
@@ -31,3 +32,11 @@ def open_predictor(
 
     model = load_model(path, Assumptions(**checkpoint)).adjusted(long_captions=long_captions)
     return model.reference(limits, device.get("device", "auto"), device.get("threads"))
+
+
+def open_reference(classifier: Classifier, checkpoint: dict[str, Any], model: Path) -> Predictor:
+    """Open the PyTorch reference that a bundle is checked against."""
+    from hcedge_export import Assumptions
+    from hcedge_export.bundling.checking import reference_for
+
+    return reference_for(classifier, model, Assumptions(**checkpoint))

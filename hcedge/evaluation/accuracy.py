@@ -10,7 +10,7 @@ import numpy as np
 from hcedge.arrays import Flags
 from hcedge.bundle.settings import main_outputs
 from hcedge.errors import HcedgeError, ManifestError
-from hcedge.evaluation.accuracy import groups
+from hcedge.evaluation import groups
 from hcedge.evaluation.figures import Difference, Figures, LabelledScores, differences, figures
 from hcedge.host.progress import log, progress
 from hcedge.inference.predictor import Predictor
@@ -72,10 +72,10 @@ def evaluate(
         slices: Columns for whose every value the figures are also given.
         against: An older model with the same outputs, for paired differences.
     """
-    return details(predictor, *memes, slices=slices, against=against).evaluation
+    return evaluate_in_detail(predictor, *memes, slices=slices, against=against).evaluation
 
 
-def details(
+def evaluate_in_detail(
     predictor: Predictor, *memes: Memes, slices: Iterable[str] = (), against: Predictor | None = None
 ) -> EvaluationDetails:
     """As `evaluate`, keeping the rows."""

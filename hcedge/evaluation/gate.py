@@ -1,12 +1,11 @@
 """The parity gate: whether a variant's scores are close enough to the reference's."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
-import msgspec
 import numpy as np
 
-from hcedge.arrays import Flags, Floats, Integers, Interval
+from hcedge.arrays import Flags, Floats, Integers
+from hcedge.bundle.parity import Measure, Parity, Side, Tolerances
 from hcedge.bundle.settings import Output, main_outputs
 from hcedge.evaluation.intervals import bootstrap, quantile_interval, wilson
 from hcedge.evaluation.metrics import auroc, macro, summary
@@ -14,57 +13,17 @@ from hcedge.evaluation.metrics import auroc, macro, summary
 MIN_INT8_ROWS = 100
 
 
-class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Limits as fractions, where None is no limit.
-
-    The largest and the mean difference are hard limits. A few hundred rows cannot settle the others, so each of those
-    fails a variant only when its whole 95% interval is past the limit.
-    """
-
-    max_difference: float | None = None
-    mean_difference: float | None = None
-    p99_difference: float | None = None
-    same_decision: float | None = None
-    same_when_flagged: float | None = None
-    auroc_drop: float | None = None
-
-
 TOLERANCES = {
     "fp32": Tolerances(max_difference=1e-4),
-    "fp16": Tolerances(None, 0.002, 0.02, 0.995, 0.99, 0.001),
-    "int8": Tolerances(None, 0.015, 0.15, 0.98, 0.95, 0.005),
+    "fp16": Tolerances(
+        mean_difference=0.002, p99_difference=0.02, same_decision=0.995, same_when_flagged=0.99, auroc_drop=0.001
+    ),
+    "int8": Tolerances(
+        mean_difference=0.015, p99_difference=0.15, same_decision=0.98, same_when_flagged=0.95, auroc_drop=0.005
+    ),
 }
 
 _FLOORS = ("same_decision", "same_when_flagged")
-
-
-class Measure(msgspec.Struct, frozen=True, omit_defaults=True):
-    value: float
-    interval: Interval | None = None
-
-
-class Side(msgspec.Struct, frozen=True):
-    """How the reference or the variant did on its own. Only the flag rate needs no labels."""
-
-    flag_rate: float
-    accuracy: float | None = None
-    weighted_f1: float | None = None
-    auroc: float | None = None
-
-
-class Parity(msgspec.Struct, frozen=True):
-    """The gate's findings. They are aggregates only, so a bundle can carry them."""
-
-    status: Literal["passed", "failed", "inconclusive"]
-    rows: int
-    hardware: str
-    tolerances: Tolerances
-    measures: dict[str, Measure]
-    """Keyed by the fields of `Tolerances`."""
-    misses: tuple[str, ...]
-    reference: Side
-    variant: Side
-    feature_cosines: dict[str, float] = {}
 
 
 def judge(

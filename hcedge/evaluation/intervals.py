@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from hcedge.arrays import Floats, Integers
-
-Interval = tuple[float, float]
+from hcedge.arrays import Floats, Integers, Interval
 
 _Z = 1.959964
 _RESAMPLES = 1000

@@ -19,7 +19,6 @@ import PIL
 import psutil
 from PIL import Image
 
-import hcedge
 from hcedge.arrays import Floats
 from hcedge.backends import EngineOptions
 from hcedge.backends.devices import Request
@@ -29,11 +28,11 @@ from hcedge.errors import HcedgeError, InputError, ManifestError
 from hcedge.host.machine import usable_cores
 from hcedge.host.progress import log, progress
 from hcedge.inference.classifier import Classifier
-from hcedge.inference.predictor import score_views
-from hcedge.inference.towers import Features
+from hcedge.inference.towers import Features, encode, encode_frames, encode_windows, score_views
 from hcedge.inputs import images
 from hcedge.inputs.limits import Limits
 from hcedge.manifests import Memes, as_manifest
+from hcedge.version import __version__
 
 _Pair = tuple[bytes, str]
 
@@ -108,7 +107,7 @@ def benchmark(
         )
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             timings.append(process.submit(_time_variant, load, pairs, threads or usable_cores(), seconds).result())
-    software = f"hcedge {hcedge.__version__}, Python {platform.python_version()}, Pillow {PIL.__version__}"
+    software = f"hcedge {__version__}, Python {platform.python_version()}, Pillow {PIL.__version__}"
     return Benchmark(software, f"{len(pairs)} {'generated' if memes is None else 'given'} memes", timings)
 
 
@@ -157,12 +156,12 @@ def _repeat(step: Callable[[Any], object], inputs: Sequence[Any], seconds: float
 def _stages(classifier: Classifier, pairs: Sequence[_Pair], seconds: float) -> dict[str, float]:
     preprocessor, backend = classifier.preprocessor, classifier.backend
     views = [preprocessor.prepare(*pair) for pair in pairs[:64]]
-    features = Features(*backend.encode(views[0].pixels, views[0].windows))
+    features = Features(*encode(backend, views[0].pixels, views[0].windows))
     stages: dict[str, tuple[Callable[[Any], object], Sequence[Any]]] = {
         "decode": (preprocessor.frames, [image for image, _ in pairs]),
         "tokenize": (preprocessor.windows, [caption for _, caption in pairs]),
-        "image": (backend.encode_frames, [meme.pixels for meme in views]),
-        "text": (backend.encode_windows, [meme.windows for meme in views]),
+        "image": (partial(encode_frames, backend), [meme.pixels for meme in views]),
+        "text": (partial(encode_windows, backend), [meme.windows for meme in views]),
         "head": (partial(score_views, backend), [[features]]),
     }
     return {name: 1000 * float(_repeat(*stage, seconds / len(stages)).mean()) for name, stage in stages.items()}

@@ -1,17 +1,19 @@
 """Holding a variant against the reference, or against the reference's saved scores."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from hcedge.arrays import Flags, Floats
+from hcedge.bundle.index import is_model
 from hcedge.bundle.parity import Parity, Tolerances
 from hcedge.bundle.settings import Output
-from hcedge.errors import ManifestError
+from hcedge.errors import InputError, ManifestError
 from hcedge.evaluation.gate import judge
 from hcedge.host.progress import log
 from hcedge.inference.classifier import Classifier
@@ -51,17 +53,20 @@ class ParityDetails:
     worst_memes: list[Meme]
 
 
-def compare(classifier: Classifier, memes: Memes, reference: Predictor | str | os.PathLike[str]) -> ParityDetails:
+def compare(
+    classifier: Classifier, memes: Memes, reference: Any, open_model: Callable[[Any], Predictor] = lambda opened: opened
+) -> ParityDetails:
     """Run the gate, at the tolerances that the bundle records.
 
-    `reference` is a predictor, or a file that `hcedge predict MODEL MEMES -o FILE` wrote. The file needs no torch.
+    `reference` is either a file of scores from `hcedge predict MODEL MEMES -o FILE`, which needs no torch, or a model,
+    which `open_model` turns into a predictor.
     """
     manifest = as_manifest(memes)
     rows, truth = list(manifest), truth_if_any(manifest, classifier.outputs)
-    if isinstance(reference, Predictor):
-        expected = score_memes(reference, rows, len(rows), keep_features=True)
-    else:
+    if isinstance(reference, str | os.PathLike) and not is_model(Path(reference)):
         expected = saved_scores(Path(reference), rows, classifier.outputs)
+    else:
+        expected = score_memes(open_model(reference), rows, len(rows), keep_features=True)
     return check_against(classifier, rows, truth, expected, classifier.precision, classifier.tolerances)
 
 
@@ -105,7 +110,9 @@ def check_against(
             RowDifference(actual.ids[row], float(expected.scores[row, output]), float(actual.scores[row, output]))
             for row, output in zip(worst, difference[worst].argmax(axis=1), strict=True)
         ],
-        failures=[Failure(actual.ids[row], error) for row, error in sorted((expected.errors | actual.errors).items())],
+        failures=[
+            Failure(actual.ids[row], str(error)) for row, error in sorted((expected.errors | actual.errors).items())
+        ],
     )
     thresholds = np.array([output.threshold for output in predictor.outputs])
     return ParityDetails(report, expected.scores[both], actual.scores[both], thresholds, [memes[row] for row in worst])
@@ -138,7 +145,7 @@ def saved_scores(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -
             raise ManifestError(f"{path} has no score for id {meme.id!r}: save the scores from the same manifest")
         line, record = saved[str(meme.id)].pop(0)
         if record.get("error"):
-            run.errors[row] = str(record["error"])
+            run.errors[row] = InputError(record["error"])
             continue
         if record.get("text") is not None:
             run.captions[row] = str(record["text"])

@@ -5,8 +5,8 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from types import TracebackType
 
-from hcedge.errors import InputError, OverloadedError
-from hcedge.inference.prediction import Prediction
+from hcedge.errors import OverloadedError
+from hcedge.inference.prediction import Prediction, unless_failed
 from hcedge.inference.predictor import BATCH_SIZE, Pair, Predictor
 from hcedge.inputs.images import ImageSource
 
@@ -51,12 +51,9 @@ class AsyncClassifier:
         self._waiting[answer] = image, caption
         asyncio.get_running_loop().call_soon(self._dispatch)  # after the other calls of this turn of the loop
         try:
-            result = await answer
+            return unless_failed(await answer)
         finally:
             self._waiting.pop(answer, None)
-        if result.error is not None:
-            raise InputError(result.error)
-        return result
 
     async def aclose(self) -> None:
         """Finish the calls that were accepted, and take no more."""

@@ -7,7 +7,9 @@ from itertools import tee
 import numpy as np
 
 from hcedge.arrays import Flags, Floats
+from hcedge.errors import HcedgeError
 from hcedge.host.progress import progress
+from hcedge.inference.prediction import FailedPrediction
 from hcedge.inference.predictor import Inference, Predictor
 from hcedge.manifests import Meme
 
@@ -24,7 +26,7 @@ class ScoreTable:
     ids: list[str | int]
     scores: Floats
     """[rows, outputs], with NaN where a row failed."""
-    errors: dict[int, str]
+    errors: dict[int, HcedgeError]
     """By row."""
     features: dict[str, Floats] = field(default_factory=dict)
     """By tower, the first view's [rows, width]. Empty unless they were asked for."""
@@ -37,7 +39,7 @@ class ScoreTable:
 
     @property
     def failures(self) -> list[Failure]:
-        return [Failure(self.ids[row], error) for row, error in self.errors.items()]
+        return [Failure(self.ids[row], str(error)) for row, error in self.errors.items()]
 
     def with_captions(self, memes: Iterable[Meme]) -> list[Meme]:
         """The memes with their missing captions as this run read them, so that another gets the same input."""
@@ -55,8 +57,8 @@ def score_memes(predictor: Predictor, memes: Iterable[Meme], total: int, *, keep
     run = ScoreTable(predictor.variant, [], np.full((total, len(predictor.outputs)), np.nan), {})
     for row, (meme, inference) in enumerate(infer_memes(predictor, memes, total)):
         run.ids.append(meme.id)
-        if inference.prediction.error is not None:
-            run.errors[row] = inference.prediction.error
+        if isinstance(inference.prediction, FailedPrediction):
+            run.errors[row] = inference.prediction.cause
             continue
         run.scores[row] = list(inference.prediction.scores.values())
         if inference.prediction.text is not None:

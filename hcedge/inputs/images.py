@@ -92,11 +92,6 @@ def frames(
             image.seek(position)
 
 
-def squash(frame: Image.Image, size: int) -> Pixels:
-    """Resize to the tower's square. A centre crop would cut off the meme's text."""
-    return np.asarray(frame.resize((size, size), Image.Resampling.BICUBIC))
-
-
 @contextmanager
 def _as_input_error() -> Iterator[None]:
     try:

@@ -1,27 +1,15 @@
 """The one path from a meme to tower inputs. Training, the reference and the runtime all take it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-import msgspec
 import numpy as np
 from tokenizers import Tokenizer
 
 from hcedge.arrays import Pixels, Tokens
-from hcedge.inputs import captions, images, ocr
+from hcedge.bundle.settings import Preprocessing
+from hcedge.inputs import captions, images, ocr, resizing, tokens
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
-
-LongCaptions = Literal["windows", "truncate"]
-
-
-class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What a model expects of its inputs."""
-
-    image_size: int
-    context_length: int
-    long_captions: LongCaptions = "windows"
-    repair_captions: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,7 +45,7 @@ class Preprocessor:
         """The numbers and pixels of the frames to score."""
         size = self.settings.image_size
         frames = images.frames(image, self.limits, windows, 2 * size if self.reduced_decoding else None)
-        squashed = {number: images.squash(frame, size) for number, frame in frames}
+        squashed = {number: resizing.squash(frame, size) for number, frame in frames}
         return list(squashed), np.stack(list(squashed.values()))
 
     def read_caption(self, image: ImageSource) -> str:
@@ -68,5 +56,5 @@ class Preprocessor:
             raise TypeError(f"a caption is a str, not {type(caption).__name__}")
         self.limits.check(caption_characters=len(caption))
         cleaned = captions.clean(caption, repair=self.settings.repair_captions)
-        windows = captions.windows(cleaned, self.tokenizer, self.settings.context_length)
+        windows = tokens.windows(cleaned, self.tokenizer, self.settings.context_length)
         return windows[:1] if self.settings.long_captions == "truncate" else windows

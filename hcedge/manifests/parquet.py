@@ -1,24 +1,20 @@
-"""Memes from Parquet files, and results into one."""
+"""Reading memes from Parquet files."""
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hcedge.bundle.settings import Output
 from hcedge.errors import ManifestError, needs_extra
-from hcedge.host.files import whole_file
 from hcedge.manifests import Columns, Meme, find_columns, read_meme, warn_of_ocr
-from hcedge.results.rows import Row
 
 with needs_extra("ray", "Parquet"):
     import pyarrow as pa
     import pyarrow.dataset
-    import pyarrow.parquet
 
-_ROWS_READ, _ROWS_WRITTEN = 64, 1 << 16
+_ROWS_READ = 64
 
 
 @dataclass(frozen=True)
@@ -89,34 +85,3 @@ def _find_columns(present: Sequence[str], columns: Columns) -> dict[str, str]:
 def image_source(cell: Any) -> Any:
     """Bytes or a path, also from the struct of both that Hugging Face data sets hold. Null is an empty file."""
     return (cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell) or b""
-
-
-def prediction_type(outputs: Sequence[Output]) -> pa.StructType:
-    """The fields of `Prediction.to_dict`."""
-    number, whole = pa.float64(), pa.int64()
-    named = {
-        field: pa.struct({output.name: kind for output in outputs})
-        for field, kind in (("scores", number), ("labels", whole))
-        if len(outputs) > 1
-    }
-    places = dict.fromkeys(("views", "frame", "window"), whole)
-    return pa.struct({"score": number, "label": whole, **named, **places, "text": pa.string(), "error": pa.string()})
-
-
-def as_unicode(row: Row) -> Row:
-    """Arrow refuses lone surrogates, which a file's name can hold."""
-    return {
-        name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-        for name, value in row.items()
-    }
-
-
-def write_results(path: Path, rows: Iterable[Row], outputs: Sequence[Output]) -> int:
-    """Gives the number of rows that failed. Ids become text, because one manifest can hold both kinds."""
-    schema, failed = pa.schema([("id", pa.string()), *prediction_type(outputs)]), 0
-    records = (as_unicode(row | {"id": str(row["id"])}) for row in rows)
-    with whole_file(path) as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        while part := list(itertools.islice(records, _ROWS_WRITTEN)):
-            writer.write_table(pa.Table.from_pylist(part, schema))
-            failed += sum("error" in row for row in part)
-    return failed

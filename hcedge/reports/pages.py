@@ -21,7 +21,7 @@ _FAILURES = 100
 
 def evaluation_page(details: EvaluationDetails, embed: Limits | None) -> str:
     scored = details.scored
-    headline, metrics, *details = sections(tables.evaluation_sections(details.evaluation))
+    headline, metrics, *rest = sections(tables.evaluation_sections(details.evaluation))
     wrong = np.where(scored.flagged != scored.truth, np.abs(scored.scores - scored.thresholds), np.nan)
     sheets = []
     for title, kind in (("Missed, the lowest scores first", scored.truth), ("Wrongly flagged", ~scored.truth)):
@@ -33,7 +33,7 @@ def evaluation_page(details: EvaluationDetails, embed: Limits | None) -> str:
             contact_sheet(title, zip((details.memes[row] for row in rows), notes, strict=True), embed) if rows else []
         )
     curves = tag("div", *_curves(scored.where(details.run.scored)), class_="row")
-    return page("Evaluation", headline, metrics, curves, *details, *sheets, *_failures(details.evaluation.failures))
+    return page("Evaluation", headline, metrics, curves, *rest, *sheets, *_failures(details.evaluation.failures))
 
 
 def parity_page(details: ParityDetails, embed: Limits | None) -> str:

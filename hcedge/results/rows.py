@@ -9,6 +9,7 @@ from typing import Any, Protocol, TextIO
 
 from hcedge.bundle.settings import Output
 from hcedge.host.progress import printable, write_line
+from hcedge.inference.prediction import field_names
 from hcedge.inference.predictor import Predictor
 from hcedge.inference.score_table import infer_memes
 from hcedge.manifests import Meme
@@ -46,8 +47,9 @@ class JsonLines:
 
 class Csv:
     def __init__(self, outputs: Sequence[Output]) -> None:
-        named = [f"score.{output.name}" for output in outputs] if len(outputs) > 1 else []
-        self._columns = ["id", "score", "label", *named, "views", "frame", "window", "text", "error"]
+        per_output = [f"score.{output.name}" for output in outputs] if len(outputs) > 1 else []
+        self._columns = ["id", *field_names(1), "error"]
+        self._columns[3:3] = per_output  # They follow the id, the score and the label.
         self.header = self.line(dict(zip(self._columns, self._columns, strict=True)))
 
     def line(self, row: Row) -> str:

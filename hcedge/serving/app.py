@@ -13,7 +13,6 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-import hcedge
 from hcedge.errors import InputError, OverloadedError
 from hcedge.inference.asynchronous import MAX_PENDING, AsyncClassifier
 from hcedge.inference.classifier import Classifier
@@ -21,6 +20,7 @@ from hcedge.inference.prediction import Prediction
 from hcedge.serving import schema
 from hcedge.serving.metrics import Metrics
 from hcedge.serving.uploads import Uploads
+from hcedge.version import __version__
 
 
 def create_app(classifier: Classifier, *, token: str | None = None, max_pending: int = MAX_PENDING) -> FastAPI:
@@ -36,7 +36,7 @@ def create_app(classifier: Classifier, *, token: str | None = None, max_pending:
             yield
 
     # The documentation pages would load scripts from another site.
-    app = FastAPI(title="hcedge", version=hcedge.__version__, lifespan=lifespan, openapi_url=None)
+    app = FastAPI(title="hcedge", version=__version__, lifespan=lifespan, openapi_url=None)
     app.add_exception_handler(HTTPException, lambda _, error: _refusal(error))
 
     def authorise(request: Request) -> None:
@@ -46,8 +46,7 @@ def create_app(classifier: Classifier, *, token: str | None = None, max_pending:
 
     @app.post(
         "/v1/predict",
-        response_model=schema.Scored,
-        responses=schema.REFUSALS,
+        responses={200: schema.prediction_response(), **schema.REFUSALS},
         openapi_extra={"requestBody": schema.MEME, **secured},
     )
     async def predict(request: Request) -> Response:
@@ -101,7 +100,7 @@ def _describe(classifier: Classifier) -> schema.Health:
         variant=classifier.variant,
         device=classifier.device,
         precision=classifier.precision,
-        version=hcedge.__version__,
+        version=__version__,
     )
 
 

@@ -2,18 +2,17 @@
 
 from typing import Any
 
+import msgspec
 from pydantic import BaseModel, Field
 
+from hcedge.inference.prediction import Prediction, field_names
 
-class Scored(BaseModel):
-    score: float = Field(ge=0, le=1, description="1 is hateful.")
-    label: int = Field(ge=0, le=1, description="1 if the meme is flagged.")
-    scores: dict[str, float] | None = Field(None, description="By output, if the model has several.")
-    labels: dict[str, int] | None = Field(None, description="By output, if the model has several.")
-    views: int = Field(description="How many pairs of a frame and a caption window were scored.")
-    frame: int = Field(description="The frame that gave the score.")
-    window: int = Field(description="The caption window that gave the score.")
-    text: str | None = Field(None, description="The caption that OCR read, if none was given.")
+
+def prediction_response() -> dict[str, Any]:
+    """Describe a 200 answer. Fields that can be absent, such as `scores` for a model with one output, are optional."""
+    schema: dict[str, Any] = msgspec.json.schema(Prediction)["$defs"]["Prediction"]
+    schema["required"] = [name for name in field_names(1) if "anyOf" not in schema["properties"][name]]
+    return {"content": {"application/json": {"schema": schema}}}
 
 
 class Health(BaseModel):

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from hcedge import Classifier, Manifest
+from hcedge import Classifier, Manifest, write_results
 from hcedge.backends.survey import survey
 from hcedge.bundle.index import Bundle
 from hcedge.evaluation.parity import compare
 from hcedge.reports import tables
-from hcedge.results import rows as results
 
 pytestmark = pytest.mark.gpu
 
@@ -35,14 +34,14 @@ def subject(tmp_path_factory):
     export(folder / "model", folder / "bundle", data=training, check=test, targets=["nvidia"])
     with (folder / "reference.jsonl").open("w") as file:
         reference = load_model(folder / "model").reference(device="cpu")
-        results.write_rows(results.predict_rows(reference, Manifest(test), 200), file)
+        write_results(reference, test, file)
     return folder / "bundle", test, folder / "reference.jsonl"
 
 
 @pytest.fixture(scope="module", params=["tensorrt-fp16", "tensorrt-int8", "cuda-fp16"])
 def classifier(request):
     device, precision = request.param.split("-")
-    if not (state := dict(survey())[device]).startswith("ready"):
+    if not (state := dict(survey())[device]).ready:
         pytest.skip(f"{device}: {state}")
     bundle = request.getfixturevalue("subject")[0]
     if f"nvidia-{precision}" not in [variant.name for variant in Bundle.read(bundle).variants]:

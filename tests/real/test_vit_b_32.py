@@ -29,5 +29,5 @@ def test_int8_passes_the_gate_on_real_memes_with_no_layer_in_float(data, write_m
     assert model.backbone.spec.architecture.quick_gelu
     calibration, check = write_manifest(memes[-64:], "data.jsonl"), write_manifest(memes[:120], "check.jsonl")
     result = export(model, tmp_path / "bundle", data=calibration, check=check, precisions=["int8"])
-    assert (result.problems, {outcome.float_layers for outcome in result.outcomes}) == ([], {()})
+    assert (result.problems, {attempt.float_layers for attempt in result.attempts}) == ([], {()})
     assert check_parity(tmp_path / "bundle", data / "harm-c" / "dev.jsonl", model).passed

@@ -1,9 +1,7 @@
 """Holding a finished bundle against the model that it came from."""
 
 import os
-from pathlib import Path
 
-from hcedge.bundle.index import is_model
 from hcedge.evaluation.parity import ParityReport, compare
 from hcedge.host.progress import log
 from hcedge.inference.classifier import Classifier
@@ -11,7 +9,6 @@ from hcedge.inference.predictor import Predictor
 from hcedge.manifests import Memes
 from hcedge_export.errors import ModelError
 from hcedge_export.model.loading import ModelSource, load_model
-from hcedge_export.model.reference import Model
 from hcedge_export.model.upstream import Assumptions
 
 
@@ -23,9 +20,7 @@ def check_parity(
 ) -> ParityReport:
     """Hold a bundle against a model, or against scores saved from it. Pass a `Classifier` to choose the variant."""
     classifier = bundle if isinstance(bundle, Classifier) else Classifier(bundle)
-    if isinstance(reference, Model) or is_model(Path(reference)):
-        return compare(classifier, memes, reference_for(classifier, reference, assumptions)).report
-    return compare(classifier, memes, reference).report
+    return compare(classifier, memes, reference, lambda model: reference_for(classifier, model, assumptions)).report
 
 
 def reference_for(classifier: Classifier, source: ModelSource, assumptions: Assumptions | None) -> Predictor:

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from hcedge.bundle.files import File
-from hcedge.bundle.parity import Tolerances
-from hcedge.bundle.settings import LongCaptions, main_outputs
 
 import hcedge
-from hcedge.bundle import index as bundle
 from hcedge.bundle.documents import write_document
-from hcedge.bundle.index import Bundle, Origin
+from hcedge.bundle.files import INDEX, File
+from hcedge.bundle.index import FORMAT_VERSION, Bundle, Origin
+from hcedge.bundle.parity import Tolerances
+from hcedge.bundle.settings import LongCaptions, main_outputs
 from hcedge.errors import ManifestError
 from hcedge.evaluation.gate import MIN_INT8_ROWS, TOLERANCES, describe_misses
 from hcedge.evaluation.thresholds import OperatingPoint
@@ -91,7 +90,7 @@ def export(
     point = None if threshold is None else OperatingPoint.parse(threshold)
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
     with (
-        staged_folder(Path(output), marker=bundle.INDEX, overwrite=overwrite) as stage,
+        staged_folder(Path(output), marker=INDEX, overwrite=overwrite) as stage,
         tempfile.TemporaryDirectory(prefix="hcedge-") as scratch,
     ):
         model = load_model(model, assumptions).adjusted(long_captions=long_captions)
@@ -212,14 +211,14 @@ def _write_index(gate: Gate, attempts: Sequence[Attempt], problems: Sequence[str
     variants = tuple(attempt.variant for attempt in attempts if attempt.variant)
     if not variants:
         raise GateError("\n".join(["no variant passed, so no bundle was written.", *problems]))
-    if all(variant.head.onnx.path != SHARED_HEAD for variant in variants):
+    if all(variant.graphs["head"].onnx.path != SHARED_HEAD for variant in variants):
         (folder / SHARED_HEAD).unlink(missing_ok=True)
         weights_path(folder / SHARED_HEAD).unlink(missing_ok=True)
     tokenizer = folder / "tokenizer.json"
     tokenizer.write_text(clip_tokenizer().to_str(), encoding="utf-8")
-    gate.probes.write(probes := folder / "probes.npz")
+    np.savez_compressed(probes := folder / "probes.npz", **gate.probes)  # type: ignore[arg-type]
     index = Bundle(
-        bundle.FORMAT_VERSION,
+        FORMAT_VERSION,
         hcedge.__version__,
         Origin(
             str(model.backbone.spec),
@@ -236,5 +235,5 @@ def _write_index(gate: Gate, attempts: Sequence[Attempt], problems: Sequence[str
         File.describe(folder, probes),
         variants,
     )
-    write_document(folder / bundle.INDEX, index)
+    write_document(folder / INDEX, index)
     (folder / "README.md").write_text(model_card(index), encoding="utf-8")

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hcedge.bundle.files import File
-from hcedge.bundle.graphs import Graph
-from hcedge.bundle.parity import Tolerances
-
+from hcedge.arrays import Array
 from hcedge.backends.ort import CpuBackend
-from hcedge.backends.probes import ProbeErrors, Probes
+from hcedge.backends.probes import probe_errors
+from hcedge.bundle.files import File
+from hcedge.bundle.graphs import Graph, GraphFile, Signature
 from hcedge.bundle.index import Variant
+from hcedge.bundle.parity import Tolerances
+from hcedge.bundle.signatures import PROBE_ARRAYS
 from hcedge.evaluation.gate import describe_misses
 from hcedge.evaluation.parity import ParityReport, check_against
 from hcedge.host.progress import log
@@ -24,7 +25,7 @@ from hcedge_export.graphs.builder import save_graph, weights_path
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.graphs.head import head_graph
 from hcedge_export.graphs.rules import check_rules
-from hcedge_export.model.reference import Model, best_device
+from hcedge_export.model.reference import Model, best_device, graph_signatures
 from hcedge_export.quantize.cross import CROSS_LAYER, is_large_cross, quantize_cross
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.schedules import choose_schedule
@@ -33,7 +34,9 @@ from hcedge_export.towers.forward import Sample
 
 SHARED_HEAD = "head.onnx"
 
-_PROBE_ROOM = {"fp32": (1e-3, 1e-3), "fp16": (0.02, 0.02), "int8": (0.05, 0.15)}
+_PROBE_GROWTH = 1.5
+_FEATURE_ROOM = {"fp32": 1e-3, "fp16": 0.02, "int8": 0.05}
+_SCORE_ROOM = {"fp32": 1e-3, "fp16": 0.02, "int8": 0.15}
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Gate:
     sample: Sample
     """The calibration memes. Without any, the gate's own show what ranges FP16 must hold."""
     expected: ScoreTable
-    probes: Probes
+    probes: Mapping[str, Array]
     tolerances: Mapping[str, Tolerances]
     merge_tokens: bool
 
@@ -78,7 +81,7 @@ class Gate:
             graph, paths[tower.name] = earlier.graphs[tower.name], self.folder / spec.name / f"{tower.name}.onnx"
             shutil.copyfile(graph.weights.verify(folder), weights_path(paths[tower.name]))
             shutil.copyfile(graph.onnx.verify(folder), paths[tower.name])
-            self._describe(paths[tower.name]).confined(self.folder)
+            self._describe(tower.name, paths[tower.name], graph.probe_limit).confined(self.folder)
         towers = [replace(towers[0], kept_tokens=earlier.kept_tokens), towers[1]]
         return self._judge(spec, towers, paths, earlier.float_layers, earlier.fp32_layers)
 
@@ -93,26 +96,27 @@ class Gate:
         memes, truth = self.selection.check, self.selection.truth
         # Its error is small beside INT8's own, and past what the float variants are allowed.
         preprocessor = replace(self.preprocessor, reduced_decoding=spec.precision == "int8")
-        backend = CpuBackend(paths)
+        backend = CpuBackend({name: GraphFile(paths[name], signature) for name, signature in self._signatures.items()})
         if is_large_cross(self.model.head):  # on the CPU, each run of NVIDIA's INT8 form expands all its weights
             backend.workers = 1
         with Predictor(spec.name, preprocessor, backend, self.model.outputs) as predictor:
             report = check_against(
                 predictor, memes, truth, self.expected, spec.precision, self.tolerances[spec.precision]
             ).report
-            probe_errors = self.probes.errors(predictor.backend)
+            errors = probe_errors(backend, self.probes, PROBE_ARRAYS)
         if not report.passed:
             shutil.rmtree(self.folder / spec.name)
             return Attempt(report, None, tuple(float_layers))
-        graphs = {name: self._describe(path) for name, path in paths.items()}
+        graphs = {
+            name: self._describe(name, paths[name], _probe_limit(name, errors[name], spec.precision)) for name in errors
+        }
         weights = sum(graph.weights.size for graph in graphs.values())
         variant = Variant(
             spec.target,
             spec.precision,
-            **graphs,
+            graphs,
             parity=report.parity,
             checked_on=self.selection.checked_on,
-            probe_limits=_probe_limits(probe_errors, spec.precision),
             memory_megabytes=round(weights / 1e6 + spec.activation_megabytes(towers)),
             fp32_layers=tuple(in_fp32),
             float_layers=tuple(float_layers),
@@ -155,14 +159,18 @@ class Gate:
                 check_rules(path, half=False)
         return path
 
-    def _describe(self, graph: Path) -> Graph:
-        return Graph(File.describe(self.folder, graph), File.describe(self.folder, weights_path(graph)))
+    @property
+    def _signatures(self) -> dict[str, Signature]:
+        return graph_signatures(self.model.backbone, self.model.head)
+
+    def _describe(self, name: str, path: Path, probe_limit: float) -> Graph:
+        onnx, weights = File.describe(self.folder, path), File.describe(self.folder, weights_path(path))
+        return Graph(onnx, weights, self._signatures[name], PROBE_ARRAYS[name], probe_limit)
 
 
-def _probe_limits(here: ProbeErrors, precision: str) -> ProbeErrors:
-    """Room for a sound GPU, whose rounding differs from this CPU's. A collapse or an overflow is far outside it."""
-    features, score = _PROBE_ROOM[precision]
-    return ProbeErrors(1.5 * here.image + features, 1.5 * here.text + features, 1.5 * here.score + score)
+def _probe_limit(graph: str, error: float, precision: str) -> float:
+    """Leave room for a sound GPU, whose rounding differs from this CPU's. An overflow lands far outside it."""
+    return _PROBE_GROWTH * error + (_SCORE_ROOM if graph == "head" else _FEATURE_ROOM)[precision]
 
 
 def _ladder(layers: int) -> Iterator[int]:

@@ -12,29 +12,42 @@ from typing import TypeVar
 
 import numpy as np
 import PIL
-from hcedge.inference.towers import Features
 
 from hcedge.arrays import Floats, Pixels, Tokens
+from hcedge.backends import Backend
 from hcedge.backends.ort import CpuBackend
+from hcedge.bundle.graphs import GraphFile
 from hcedge.errors import InputError
 from hcedge.host.progress import log, progress
 from hcedge.inference.score_table import Failure
+from hcedge.inference.towers import Features, encode_frames, encode_windows
 from hcedge.inputs import images, ocr
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests import Meme
 from hcedge_export.features.cache import FeatureCache
-from hcedge_export.features.extraction import Content
 from hcedge_export.graphs.builder import save_graph
 from hcedge_export.graphs.dialects import CpuDialect
 from hcedge_export.graphs.towers import tower_graph
 from hcedge_export.model.backbone import Backbone, named_architecture
-from hcedge_export.model.reference import TorchTowers, best_device
+from hcedge_export.model.reference import TorchBackend, best_device, graph_signatures
 from hcedge_export.towers.description import describe_towers
 
 _Inputs = TypeVar("_Inputs", Pixels, list[Tokens])
 
 _BATCH = 16
 _QUICK_BACKBONE = "ViT-B-32"
+
+
+@dataclass(frozen=True)
+class Content:
+    """Hashes of a meme's image file and of its caption's tokens. An empty caption has none, and ties no memes."""
+
+    image: str
+    caption: str
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(f"{self.image} {self.caption}".encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class _Extractor:
 
         def result(row: _Keyed) -> Example | Failure:
             features = self._cached(row)
-            return Example(row.content, features) if features else Failure(row.meme.id, errors[row.image_key])
+            return Example(row.content, features) if features else Failure(row.meme.id, errors[row.image_key].error)
 
         return [result(row) if isinstance(row, _Keyed) else row for row in rows]
 
@@ -107,7 +120,7 @@ class _Extractor:
         image, text = self.cache.get(row.image_key), self.cache.get(row.text_key)
         return None if image is None or text is None else Features(image, text)
 
-    def _compute(self, pending: Sequence[_Keyed]) -> dict[str, str]:
+    def _compute(self, pending: Sequence[_Keyed]) -> dict[str, Failure]:
         """Fill the cache, and give the errors of images that cannot be decoded."""
         towers, errors = self._towers, {}
         frames: dict[str, Pixels] = {}
@@ -120,10 +133,10 @@ class _Extractor:
                 if self.cache.get(row.text_key) is None:
                     windows[row.text_key] = row.windows
             except InputError as error:
-                errors[row.image_key] = str(error)
+                errors[row.image_key] = Failure(row.meme.id, str(error))
             if done % _BATCH == 0 or done == len(pending):
-                self._store(frames, lambda parts: towers.encode_frames(np.concatenate(parts)))
-                self._store(windows, lambda parts: towers.encode_windows([w for part in parts for w in part]))
+                self._store(frames, lambda parts: encode_frames(towers, np.concatenate(parts)))
+                self._store(windows, lambda parts: encode_windows(towers, [w for part in parts for w in part]))
             if done == _BATCH and isinstance(towers, CpuBackend):
                 self._forecast((time.perf_counter() - started) / done * len(pending))
         return errors
@@ -135,17 +148,19 @@ class _Extractor:
             inputs.clear()
 
     @cached_property
-    def _towers(self) -> TorchTowers | CpuBackend:
+    def _towers(self) -> Backend:
         """PyTorch on a GPU. On a CPU the FP32 graphs give the same features in about half the time."""
         device = best_device()
         if device.type == "cuda":
-            return TorchTowers(self.backbone, device)
+            return TorchBackend(self.backbone, None, device)
         folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hcedge-")))
         graphs: dict[str, Path] = {
             tower.name: save_graph(tower_graph(tower, CpuDialect), folder / f"{tower.name}.onnx")
             for tower in describe_towers(self.backbone)
         }
-        backend = CpuBackend(graphs)
+        backend = CpuBackend(
+            {name: GraphFile(graphs[name], signature) for name, signature in graph_signatures(self.backbone).items()}
+        )
         self.cleanup.callback(backend.close)
         return backend
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import msgspec
 import safetensors.torch
 import torch
-from hcedge.bundle.settings import Output, Preprocessing
 
 from hcedge.bundle.documents import read_document, write_document
+from hcedge.bundle.settings import Output, Preprocessing
 from hcedge_export.errors import ModelError
 from hcedge_export.model.backbone import BackboneSpec, assemble_backbone, is_published, load_backbone
 from hcedge_export.model.head import Head, HeadShape

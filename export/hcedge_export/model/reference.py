@@ -1,15 +1,16 @@
 """A whole model, and running it in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import msgspec
 import torch
-from hcedge.bundle.settings import HATEFUL, LongCaptions, Output, Preprocessing
-from hcedge.inference.towers import text_inputs
 
-from hcedge.arrays import Floats, Pixels, Tokens
+from hcedge.backends import Backend, Batch
+from hcedge.bundle.graphs import Signature, Tensor
+from hcedge.bundle.settings import HATEFUL, LongCaptions, Output, Preprocessing
+from hcedge.bundle.signatures import head_signature, image_signature, text_signature
 from hcedge.errors import DeviceError
 from hcedge.host.machine import cpu_name
 from hcedge.host.progress import log
@@ -75,52 +76,46 @@ def best_device(choice: str = "auto") -> torch.device:
     return torch.device(present[0] if choice == "auto" else choice)
 
 
-class TorchTowers:
-    """open_clip's own forward passes in FP32, with captions padded to the full context as it pads them."""
+class TorchBackend(Backend):
+    """open_clip's own forward passes in FP32, with captions padded to the full context as open_clip pads them."""
 
-    def __init__(self, backbone: Backbone, device: torch.device) -> None:
-        self.device = device
-        self._clip = backbone.clip.to(device)
+    workers, max_batch = 1, None
+
+    def __init__(self, backbone: Backbone, head: Head | None, device: torch.device) -> None:
+        self._device, self._clip, self._head = device, backbone.clip.to(device), head
         self._mean, self._std = (torch.tensor(v, device=device) for v in (backbone.spec.mean, backbone.spec.std))
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+        self.hardware = f"{name}, PyTorch {torch.__version__}"
+        declared = graph_signatures(backbone, head)
+        padded = declared["text"].inputs | {"token_ids": Tensor("int32", (self._clip.context_length,))}
+        declared["text"] = msgspec.structs.replace(declared["text"], inputs=padded)
+        self.signatures = {name: msgspec.structs.replace(declared[name], cpu_run_size=_BATCH) for name in declared}
 
-    def encode_frames(self, pixels: Pixels) -> Floats:
-        def encode(batch: torch.Tensor) -> torch.Tensor:
-            normalised = (batch.to(self.device) / 255 - self._mean) / self._std
-            features: torch.Tensor = self._clip.encode_image(normalised.permute(0, 3, 1, 2))
-            return features
-
+    def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
         # On a GPU, convolutions would otherwise round their inputs to 10 bits.
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return torch.cat([encode(batch) for batch in torch.tensor(pixels).split(_BATCH)]).cpu().numpy()
-
-    @torch.inference_mode()
-    def encode_windows(self, windows: Sequence[Tokens]) -> Floats:
-        ids = torch.tensor(text_inputs(windows, self._clip.context_length)["token_ids"], device=self.device).long()
-        return torch.cat([self._clip.encode_text(batch) for batch in ids.split(_BATCH)]).cpu().numpy()
-
-
-class TorchBackend(TorchTowers):
-    workers = 1
-
-    def __init__(self, backbone: Backbone, head: Head, device: torch.device) -> None:
-        super().__init__(backbone, device)
-        self._head = head.eval()
-
-    @property
-    def hardware(self) -> str:
-        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else cpu_name()
-        return f"{name}, PyTorch {torch.__version__}"
-
-    def single_threaded(self) -> "TorchBackend":
-        return self
-
-    def encode(self, pixels: Pixels, windows: Sequence[Tokens]) -> tuple[Floats, Floats]:
-        return self.encode_frames(pixels), self.encode_windows(windows)
-
-    @torch.inference_mode()
-    def score(self, image_features: Floats, text_features: Floats) -> Floats:
-        scores: Floats = self._head(torch.tensor(image_features), torch.tensor(text_features)).sigmoid().numpy()
-        return scores
+            return {
+                name: self._forward(name, {key: torch.tensor(array) for key, array in batch.items()})
+                for name, batch in batches.items()
+            }
 
     def close(self) -> None:
-        """The weights belong to the `Model`."""
+        """The weights belong to the `Model`, so there is nothing to free."""
+
+    def _forward(self, graph: str, inputs: Mapping[str, torch.Tensor]) -> Batch:
+        if graph == "head" and self._head is not None:
+            return {"scores": self._head.eval()(**inputs).sigmoid().numpy()}
+        if graph == "text":
+            return {"features": self._clip.encode_text(inputs["token_ids"].to(self._device).long()).cpu().numpy()}
+        normalised = (inputs["pixels"].to(self._device) / 255 - self._mean) / self._std
+        return {"features": self._clip.encode_image(normalised.permute(0, 3, 1, 2)).cpu().numpy()}
+
+
+def graph_signatures(backbone: Backbone, head: Head | None = None) -> dict[str, Signature]:
+    """Return the signatures of the towers' graphs, and of the head's if there is a head."""
+    image, text = backbone.spec.architecture.vision_cfg, backbone.spec.architecture.text_cfg
+    towers = {
+        "image": image_signature(image.image_size, image.width),
+        "text": text_signature(text.context_length, text.width),
+    }
+    return towers | ({"head": head_signature(image.width, text.width, head.shape.outputs)} if head else {})

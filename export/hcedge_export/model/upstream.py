@@ -9,9 +9,9 @@ from typing import Literal, get_args
 
 import msgspec
 import torch
-from hcedge.bundle.settings import HATEFUL, Output
 from torch import Tensor
 
+from hcedge.bundle.settings import HATEFUL, Output
 from hcedge_export.errors import ModelError
 from hcedge_export.model.head import Fusion, Head, HeadShape, fused_width
 from hcedge_export.model.reference import Model, default_preprocessing

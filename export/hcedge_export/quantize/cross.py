@@ -3,6 +3,7 @@
 import torch
 
 from hcedge.host.progress import progress
+from hcedge.inference.towers import encode
 from hcedge_export.model.head import Head
 from hcedge_export.model.reference import Model
 from hcedge_export.quantize.rounding import round_layer
@@ -25,7 +26,7 @@ def quantize_cross(model: Model, sample: Sample, largest_code: int) -> Int8Linea
 
     There is one input for each meme, too few to estimate a covariance, so the rounding is to nearest.
     """
-    features = model.reference().backend.encode(sample.pixels[:1], sample.windows)
+    features = encode(model.reference().backend, sample.pixels[:1], sample.windows)
     text = model.head.project(*map(torch.tensor, features))[1]
     weight = model.head.cross_weights()[0].T
     layer = Linear(weight, torch.zeros(weight.shape[1]))

@@ -10,11 +10,13 @@ import torch
 
 from hcedge.arrays import Floats
 from hcedge.backends.ort import CpuBackend
+from hcedge.bundle.graphs import GraphFile
 from hcedge.host.progress import log, progress
+from hcedge.inference.towers import encode_frames, encode_windows
 from hcedge_export.graphs.builder import save_graph
 from hcedge_export.graphs.dialects import CpuInt8Dialect
 from hcedge_export.graphs.towers import tower_graph
-from hcedge_export.model.reference import Model
+from hcedge_export.model.reference import Model, graph_signatures
 from hcedge_export.towers.description import Tower
 from hcedge_export.towers.forward import Sample
 
@@ -38,12 +40,12 @@ def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample, limit
         return None
     memes = sample[-_MEMES:]
     reference = model.reference().backend
-    frames = [reference.encode_frames(frame[None]) for frame in progress(memes.pixels, "Features for merging")]
-    expected = _logits(model, np.concatenate(frames), reference.encode_windows(memes.windows))
-    captions = _features(text, memes)
+    frames = [encode_frames(reference, frame[None]) for frame in progress(memes.pixels, "Features for merging")]
+    expected = _logits(model, np.concatenate(frames), encode_windows(reference, memes.windows))
+    captions = _features(model, text, memes)
 
     def errors(tower: Tower) -> tuple[float, float]:
-        logits = _logits(model, _features(tower, memes), captions)
+        logits = _logits(model, _features(model, tower, memes), captions)
         difference = (logits.sigmoid() - expected.sigmoid()).abs().mean(dim=0).max()
         return float((logits - expected).abs().mean()), float(difference)
 
@@ -64,12 +66,13 @@ def _candidates(tower: Tower) -> Iterator[Tower]:
         yield replace(tower, kept_tokens={block: count for block, count in kept.items() if block < blocks - 1})
 
 
-def _features(tower: Tower, memes: Sample) -> Floats:
+def _features(model: Model, tower: Tower, memes: Sample) -> Floats:
     with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
-        backend = CpuBackend({tower.name: save_graph(tower_graph(tower, CpuInt8Dialect), Path(folder) / "tower.onnx")})
+        path = save_graph(tower_graph(tower, CpuInt8Dialect), Path(folder) / "tower.onnx")
+        backend = CpuBackend({tower.name: GraphFile(path, graph_signatures(model.backbone)[tower.name])})
         if tower.causal:
-            return backend.encode_windows(memes.windows)
-        return np.concatenate([backend.encode_frames(frame[None]) for frame in progress(memes.pixels, "Merging")])
+            return encode_windows(backend, memes.windows)
+        return np.concatenate([encode_frames(backend, frame[None]) for frame in progress(memes.pixels, "Merging")])
 
 
 @torch.no_grad()

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from hcedge.inference.towers import text_inputs
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from hcedge.arrays import Pixels, Tokens
+from hcedge.inference.towers import text_rows
 from hcedge_export.towers.description import PIXEL_CENTRE, PIXEL_STEP, Block, Linear, PatchEmbedding, Tower
 
 Apply = Callable[[str, Linear, Tensor], Tensor]
@@ -40,7 +41,7 @@ class Sample:
         """One meme at a time, so that padding stays out of any statistics."""
         memes = self.bounded_for(tower)
         if tower.causal:
-            return [text_inputs([window]) for window in memes.windows]
+            return [{name: np.array(rows) for name, rows in text_rows([window]).items()} for window in memes.windows]
         return [{"pixels": frame[None]} for frame in memes.pixels]
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from hcedge.bundle.settings import Output, main_outputs
 
 from hcedge.arrays import Flags, Floats
+from hcedge.bundle.settings import Output, main_outputs
 from hcedge.errors import ManifestError
 from hcedge.host.progress import log
 from hcedge.inference.score_table import Failure

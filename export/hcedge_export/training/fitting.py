@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from hcedge.inference.towers import Features, pair_views
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -14,6 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from hcedge.arrays import Floats
 from hcedge.evaluation.metrics import auroc, macro
 from hcedge.host.progress import progress
+from hcedge.inference.towers import Features, pair_views
 from hcedge_export.model.head import Head, HeadShape
 from hcedge_export.training.platt import Platt
 

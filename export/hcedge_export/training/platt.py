@@ -1,10 +1,14 @@
 """Turning logits into calibrated probabilities."""
 
+import math
 from dataclasses import dataclass
 
 import torch
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional
+
+_SMALLEST_SLOPE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Platt:
     def fit(cls, logits: Tensor, truth: Tensor) -> "Platt":
         """Platt's targets, (n + 1) / (n + 2) for a class of n rows, keep the slope finite when the classes separate.
 
-        The slope is an exponential, so calibration never turns the ranking over.
+        The slope stays positive, so calibration never turns the ranking over.
         """
         logits, truth = logits[~truth.isnan()].double(), truth[~truth.isnan()].double()
         if not len(truth):
@@ -28,16 +32,10 @@ class Platt:
         targets = torch.where(truth > 0, (positives + 1) / (positives + 2), 1 / (negatives + 2))
         centre, spread = logits.mean(), logits.std(correction=0).clamp(min=1e-6)
         standard = (logits - centre) / spread
-        parameters = torch.zeros(2, dtype=torch.float64, requires_grad=True)
-        optimiser = torch.optim.LBFGS([parameters], max_iter=100, line_search_fn="strong_wolfe")
-
-        def loss() -> Tensor:
-            optimiser.zero_grad()
-            value = functional.binary_cross_entropy_with_logits(parameters[0].exp() * standard + parameters[1], targets)
-            value.backward()
-            return value
-
-        optimiser.step(loss)
-        log_slope, intercept = parameters.detach()
-        slope = log_slope.exp() / spread
-        return cls(float(slope), float(intercept - slope * centre), loss().item())
+        # A soft target is the same as one row of each class, weighted by the target and by its complement.
+        fitted = LogisticRegression(C=math.inf, tol=1e-10).fit(
+            standard.repeat(2)[:, None], [1] * len(truth) + [0] * len(truth), torch.cat([targets, 1 - targets])
+        )
+        slope, intercept = max(float(fitted.coef_[0, 0]), _SMALLEST_SLOPE), float(fitted.intercept_[0])
+        loss = functional.binary_cross_entropy_with_logits(slope * standard + intercept, targets)
+        return cls(float(slope / spread), float(intercept - slope / spread * centre), float(loss))

@@ -3,28 +3,18 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from hcedge.arrays import Flags
 from hcedge.host.progress import log
+from hcedge_export.features.extraction import Content
 
 _VALIDATION_SHARE = 0.2
 _OVERSIZED_SHARE, _OVERSIZED_ROWS = 0.05, 20
 _INSEPARABLE_SHARE = 0.75
-
-
-@dataclass(frozen=True)
-class Content:
-    """Hashes of a meme's image file and of its caption's tokens. An empty caption has none, and ties no memes."""
-
-    image: str
-    caption: str
-
-    @property
-    def key(self) -> str:
-        return hashlib.sha256(f"{self.image} {self.caption}".encode()).hexdigest()[:24]
 
 
 def hold_out(memes: Sequence[Content], earlier: Mapping[str, bool]) -> Flags:
@@ -65,19 +55,13 @@ def count_leaks(memes: Sequence[Content], held_out: Flags) -> dict[str, int]:
 
 
 def _groups(memes: Sequence[Content]) -> list[list[int]]:
-    """Connected components, by union-find."""
-    parents: dict[str, str] = {}
-
-    def root(node: str) -> str:
-        while parents.setdefault(node, node) != node:
-            parents[node] = parents[parents[node]]
-            node = parents[node]
-        return node
-
-    for meme in memes:
-        if meme.caption:
-            parents[root(meme.caption)] = root(meme.image)
+    """Find the connected components of the graph in which each meme links its image to its caption."""
+    ends = np.unique([(meme.image, meme.caption or meme.image) for meme in memes], return_inverse=True)[1].reshape(
+        -1, 2
+    )
+    links = coo_array((np.ones(len(memes)), ends.T), shape=(2 * len(memes),) * 2)
+    components = connected_components(links, directed=False)[1][ends[:, 0]]
     rows = defaultdict(list)
-    for row, meme in enumerate(memes):
-        rows[root(meme.image)].append(row)
+    for row, component in enumerate(components):
+        rows[component].append(row)
     return list(rows.values())

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal, get_args
 
 import psutil
-from hcedge.bundle.settings import LongCaptions, Output, main_outputs
 
+from hcedge.bundle.settings import LongCaptions, Output, main_outputs
 from hcedge.evaluation.accuracy import Evaluation, summarise
 from hcedge.evaluation.figures import LabelledScores
 from hcedge.evaluation.thresholds import OperatingPoint

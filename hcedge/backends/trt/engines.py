@@ -9,13 +9,12 @@ import msgspec
 from filelock import FileLock
 
 from hcedge.backends import EngineOptions
-from hcedge.backends.trt.library import Library, Profile
-from hcedge.bundle.index import Bundle, Variant
+from hcedge.backends.trt.library import Library, Profile, Shape
+from hcedge.bundle.graphs import Signature, Tensor
+from hcedge.bundle.index import Variant
 from hcedge.host.files import write_whole
 from hcedge.host.machine import cache_folder
 from hcedge.host.progress import log
-
-_TUNED_LENGTH = 32
 
 
 class _Record(msgspec.Struct):
@@ -32,9 +31,27 @@ class Engine:
 
     library: Library
     graph: Path
-    profile: Profile
+    signature: Signature
+    max_batch: int
     workspace_megabytes: int
-    built_for: str
+    gpu_name: str
+    checksums: str
+
+    def shapes(self, tensor: Tensor) -> tuple[Shape, Shape, Shape]:
+        """Return a tensor's smallest shape, the shape to tune for, and its largest."""
+        axes = {name: (axis.smallest, axis.typical, axis.buckets[-1]) for name, axis in self.signature.axes.items()}
+        sizes = (axes[size] if isinstance(size, str) else (size,) * 3 for size in tensor.row_shape)
+        smallest, tuned, largest = zip((1, (self.max_batch + 1) // 2, self.max_batch), *sizes, strict=True)
+        return smallest, tuned, largest
+
+    @property
+    def profile(self) -> Profile:
+        return {name: self.shapes(tensor) for name, tensor in self.signature.inputs.items()}
+
+    @property
+    def built_for(self) -> str:
+        gpu = "any GPU" if self.library.portable else self.gpu_name
+        return f"{self.library.name}; {gpu}; {self.profile}; {self.checksums}"
 
     @property
     def path(self) -> Path:
@@ -92,34 +109,18 @@ class Engine:
 
 
 def variant_engines(
-    folder: Path, bundle: Bundle, variant: Variant, library: Library, gpu_name: str, options: EngineOptions
+    folder: Path, variant: Variant, library: Library, gpu_name: str, options: EngineOptions
 ) -> dict[str, Engine]:
     """The engine of each of a variant's graphs, built or not."""
-    size, context = bundle.preprocessing.image_size, bundle.preprocessing.context_length
-    batches = (1, (options.max_batch + 1) // 2, options.max_batch)
-
-    def batched(*rest: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-        return (batches[0], *rest), (batches[1], *rest), (batches[2], *rest)
-
-    profiles: dict[str, Profile] = {
-        "image": {"pixels": batched(size, size, 3)},
-        "text": {
-            "token_ids": ((1, 2), (batches[1], min(_TUNED_LENGTH, context)), (batches[2], context)),
-            "lengths": batched(),
-        },
-        "head": {
-            "image_features": batched(bundle.model.image_width),
-            "text_features": batched(bundle.model.text_width),
-        },
-    }
-    gpu = "any GPU" if library.portable else gpu_name
     return {
         name: Engine(
             library,
             folder / graph.onnx.path,
-            profiles[name],
+            graph.signature,
+            options.max_batch,
             options.workspace_megabytes,
-            f"{library.name}; {gpu}; {profiles[name]}; graph {graph.onnx.sha256}; weights {graph.weights.sha256}",
+            gpu_name,
+            f"graph {graph.onnx.sha256}; weights {graph.weights.sha256}",
         )
         for name, graph in variant.graphs.items()
     }

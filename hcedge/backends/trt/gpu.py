@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hcedge.errors import DeviceError, UnavailableError, install_command
+from hcedge.errors import DeviceError, OutOfMemoryError, UnavailableError, install_command
 
 OUT_OF_MEMORY = "The GPU is out of memory: lower --max-batch, or for a build --workspace"
 
@@ -102,7 +102,7 @@ class Gpu:
     def _call(self, function: str, *arguments: Any) -> Any:
         status, *results = getattr(self._driver, function)(*arguments)
         if status == self._driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise DeviceError(f"{function} failed. {OUT_OF_MEMORY}")
+            raise OutOfMemoryError(f"{function} failed. {OUT_OF_MEMORY}")
         if status != self._driver.CUresult.CUDA_SUCCESS:
             raise DeviceError(f"{function} failed with {status.name}")
         return results[0] if results else None

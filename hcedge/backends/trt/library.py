@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hcedge.backends.trt.gpu import OUT_OF_MEMORY
-from hcedge.errors import DeviceError, UnavailableError, install_command
+from hcedge.errors import DeviceError, OutOfMemoryError, UnavailableError, install_command
 from hcedge.host.progress import log
 
 Shape = tuple[int, ...]
@@ -64,7 +64,7 @@ class Library:
         if result is not None and result is not False:
             return result
         memory = re.search(r"out ?of ?memory|insufficient (memory|workspace)", causes, re.IGNORECASE)
-        raise DeviceError(
+        raise (OutOfMemoryError if memory else DeviceError)(
             f"{self.name} cannot {step}: {causes or 'no reason given'}" + f". {OUT_OF_MEMORY}" * bool(memory)
         )
 

@@ -65,7 +65,7 @@ def test_a_graph_can_read_only_its_own_weights(bundle_copy, location):
 
     def resign(index):
         for variant in index["variants"]:
-            variant["head"]["onnx"]["sha256"] = hashlib.sha256(graph).hexdigest()
+            variant["graphs"]["head"]["onnx"]["sha256"] = hashlib.sha256(graph).hexdigest()
 
     edit_index(bundle_copy, resign)
     with pytest.raises(BundleError, match="not its weights file"):

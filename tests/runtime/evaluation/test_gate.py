@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from hcedge.bundle.settings import Output
 
+from hcedge.bundle.settings import Output
 from hcedge.evaluation.gate import TOLERANCES, judge
 
 

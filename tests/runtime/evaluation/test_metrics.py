@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from hcedge.bundle.settings import HATEFUL
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 
 from hcedge import HcedgeError
+from hcedge.bundle.settings import HATEFUL
 from hcedge.evaluation.figures import LabelledScores, differences, figures
 from hcedge.evaluation.intervals import quantile_interval, wilson
 from hcedge.evaluation.metrics import classes, summary

@@ -27,6 +27,7 @@ def test_the_public_names_are_pinned():
         "DeviceError",
         "EngineOptions",
         "HcedgeError",
+        "InferenceError",
         "InputError",
         "Limits",
         "Manifest",
@@ -36,6 +37,7 @@ def test_the_public_names_are_pinned():
         "Prediction",
         "build",
         "evaluate",
+        "write_results",
     ]
 
 
@@ -123,7 +125,7 @@ def test_unknown_choices_are_refused(bundle):
 
 def test_the_runtime_loads_nothing_of_the_export_stack(bundle, memes):
     program = (
-        "import sys, hcedge, hcedge.cli.reports, hcedge.results; "
+        "import sys, hcedge, hcedge.cli.reports, hcedge.results.writing; "
         f"hcedge.Classifier({str(bundle)!r}).predict({str(memes[0].image)!r}, 'tea'); "
         "print([name for name in ('torch', 'onnx', 'open_clip', 'hcedge_export') if name in sys.modules])"
     )

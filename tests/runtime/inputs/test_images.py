@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from hcedge import InputError, Limits
 from hcedge.inputs import images
+from hcedge.inputs.resizing import squash
 
 PICTURE = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
 
@@ -91,7 +92,7 @@ def test_every_mode_and_size_becomes_the_towers_square(mode, width, height, rand
     image = Image.frombytes(mode, (width, height), np.random.default_rng(random.getrandbits(32)).bytes(size))
     before = image.tobytes()
     ((_, frame),) = images.frames(image, Limits())
-    pixels = images.squash(frame, 16)
+    pixels = squash(frame, 16)
     assert (pixels.shape, pixels.dtype, image.tobytes()) == ((16, 16, 3), np.uint8, before)
 
 

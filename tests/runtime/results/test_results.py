@@ -8,10 +8,10 @@ import time
 from dataclasses import replace
 
 import pytest
-from hcedge.bundle.settings import Output
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hcedge.bundle.settings import Output
 from hcedge.results.rows import Csv
 
 FP32 = ("--device", "cpu", "--precision", "fp32")

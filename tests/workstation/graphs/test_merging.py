@@ -5,13 +5,16 @@ import pytest
 
 from hcedge import Classifier
 from hcedge.backends.ort import CpuBackend
+from hcedge.bundle.graphs import GraphFile
 from hcedge.bundle.index import Bundle
+from hcedge.inference.towers import encode_frames
 from hcedge_export import export
 from hcedge_export.graphs import towers
 from hcedge_export.graphs.builder import save_graph
 from hcedge_export.graphs.dialects import CpuDialect
 from hcedge_export.graphs.merging import merge_tokens
 from hcedge_export.graphs.towers import tower_graph
+from hcedge_export.model.reference import graph_signatures
 from hcedge_export.quantize import schedules
 from hcedge_export.towers.description import describe_towers
 
@@ -23,12 +26,19 @@ def test_merging_equal_tokens_is_exact(model, sample, tmp_path):
     tower = replace(tower, embedding=replace(tower.embedding, positions=positions))
     halves = np.random.default_rng(0).integers(256, size=(5, 2, 1, 3), dtype=np.uint8).repeat(16, 1).repeat(32, 2)
     plain, merging = (
-        CpuBackend({"image": save_graph(tower_graph(replace(tower, kept_tokens=kept), CpuDialect), tmp_path / name)})
+        CpuBackend(
+            {
+                "image": GraphFile(
+                    save_graph(tower_graph(replace(tower, kept_tokens=kept), CpuDialect), tmp_path / name),
+                    graph_signatures(model.backbone)["image"],
+                )
+            }
+        )
         for name, kept in (("plain.onnx", {}), ("merging.onnx", {0: 13, 1: 10}))
     )
-    np.testing.assert_allclose(merging.encode_frames(halves), plain.encode_frames(halves), atol=2e-5)
+    np.testing.assert_allclose(encode_frames(merging, halves), encode_frames(plain, halves), atol=2e-5)
     noise = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
-    assert np.abs(merging.encode_frames(noise) - plain.encode_frames(noise)).max() > 1e-3
+    assert np.abs(encode_frames(merging, noise) - encode_frames(plain, noise)).max() > 1e-3
 
 
 @pytest.mark.parametrize(

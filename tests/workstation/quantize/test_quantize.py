@@ -5,9 +5,12 @@ import pytest
 import torch
 
 from hcedge.backends.ort import CpuBackend
+from hcedge.bundle.graphs import GraphFile
+from hcedge.inference.towers import encode
 from hcedge_export.graphs.builder import save_graph
 from hcedge_export.graphs.dialects import CpuDialect
 from hcedge_export.graphs.towers import tower_graph
+from hcedge_export.model.reference import graph_signatures
 from hcedge_export.quantize.calibration import quantize_tower
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.rotation import mean_keeping_rotation, rotate
@@ -20,7 +23,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(scope="module")
 def expected(model, sample):
-    return model.reference().backend.encode(sample.pixels, sample.windows)
+    return encode(model.reference().backend, sample.pixels, sample.windows)
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +44,15 @@ def test_rotation_and_smoothing_keep_open_clips_features(model, sample, expected
             np.testing.assert_allclose(run_tower(tower, sample, CPU), features, atol=5e-5)
 
 
-def test_the_graphs_compute_the_int8_arithmetic(quantized, sample, expected, tmp_path):
+def test_the_graphs_compute_the_int8_arithmetic(model, quantized, sample, expected, tmp_path):
     graphs = {t.name: save_graph(tower_graph(t, CpuDialect), tmp_path / f"{t.name}.onnx") for t in quantized}
-    actual = CpuBackend(graphs).encode(sample.pixels, sample.windows)
+    actual = encode(
+        CpuBackend(
+            {name: GraphFile(graphs[name], signature) for name, signature in graph_signatures(model.backbone).items()}
+        ),
+        sample.pixels,
+        sample.windows,
+    )
     for tower, features, exact in zip(quantized, actual, expected, strict=True):
         assert all(layer.codes.abs().max() <= 63 for _, layer in tower.layers())
         assert np.median(np.abs(features - run_tower(tower, sample, CPU).numpy())) < 1e-5

@@ -7,14 +7,14 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
-from hcedge.inference.towers import Features
 from sklearn.linear_model import LogisticRegression
 
 from hcedge import Classifier, Manifest, ManifestError, evaluate
-from hcedge.backends.ort import CpuBackend
+from hcedge.inference.towers import Features
 from hcedge.inputs import ocr
 from hcedge_export import ModelError, export, load_model, train
 from hcedge_export.drawing import COLOURS
+from hcedge_export.features import extraction
 from hcedge_export.features.cache import open_cache
 from hcedge_export.features.extraction import extract_features
 from hcedge_export.model.backbone import load_backbone
@@ -67,13 +67,13 @@ def test_features_are_the_references_and_computed_once(model, memes, tmp_path, m
         with open_cache(tmp_path / "cache") as cache:
             return extract_features(rows, backbone, model.preprocessor(), cache)
 
-    def interrupt_second_batch(self, pixels, original=CpuBackend.encode_frames, calls=iter([True, False])):  # noqa: B008
+    def interrupt_second_batch(backend, pixels, original=extraction.encode_frames, calls=iter([True, False])):  # noqa: B008
         if not next(calls):
             raise KeyboardInterrupt
-        return original(self, pixels)
+        return original(backend, pixels)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(CpuBackend, "encode_frames", interrupt_second_batch)
+        patch.setattr(extraction, "encode_frames", interrupt_second_batch)
         extract(memes[:40])
     examples = extract(memes[:40])
     assert "16 memes are in the cache, 24 to compute" in caplog.text

@@ -1,0 +1,51 @@
+"""What a bundle records of the parity gate."""
+
+from typing import Literal
+
+import msgspec
+
+from hcedge.arrays import Interval
+
+
+class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Limits as fractions, where None is no limit.
+
+    The largest and the mean difference are hard limits. A few hundred rows cannot settle the others, so each of those
+    fails a variant only when its whole 95% interval is past the limit.
+    """
+
+    max_difference: float | None = None
+    mean_difference: float | None = None
+    p99_difference: float | None = None
+    same_decision: float | None = None
+    same_when_flagged: float | None = None
+    auroc_drop: float | None = None
+
+
+class Measure(msgspec.Struct, frozen=True, omit_defaults=True):
+    value: float
+    interval: Interval | None = None
+
+
+class Side(msgspec.Struct, frozen=True):
+    """How the reference or the variant did on its own. Only the flag rate needs no labels."""
+
+    flag_rate: float
+    accuracy: float | None = None
+    weighted_f1: float | None = None
+    auroc: float | None = None
+
+
+class Parity(msgspec.Struct, frozen=True):
+    """The gate's findings. They are aggregates only, so a bundle can carry them."""
+
+    status: Literal["passed", "failed", "inconclusive"]
+    rows: int
+    hardware: str
+    tolerances: Tolerances
+    measures: dict[str, Measure]
+    """Keyed by the fields of `Tolerances`."""
+    misses: tuple[str, ...]
+    reference: Side
+    variant: Side
+    feature_cosines: dict[str, float] = {}

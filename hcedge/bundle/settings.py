@@ -1,0 +1,37 @@
+"""The settings that belong to a model: what it expects of its inputs, and what its outputs mean."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+
+Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class Output(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One output of the head. A score at or above the threshold flags the meme."""
+
+    name: str
+    threshold: Fraction = 0.5
+    auxiliary: bool = False
+    """A fine-grained detail, which has no say in the meme's `score` and `label`. Auxiliary outputs come last."""
+
+
+HATEFUL = Output("hateful")
+
+
+def main_outputs(outputs: Iterable[Output]) -> tuple[Output, ...]:
+    """One for a binary model, and several for a multi-label one."""
+    return tuple(output for output in outputs if not output.auxiliary)
+
+
+LongCaptions = Literal["windows", "truncate"]
+
+
+class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a model expects of its inputs."""
+
+    image_size: int
+    context_length: int
+    long_captions: LongCaptions = "windows"
+    repair_captions: bool = True

@@ -1,0 +1,26 @@
+"""Telling which kind of list a path names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from hcedge.errors import ManifestError
+from hcedge.inputs import images
+from hcedge.manifests import Columns, Manifest, Meme
+
+
+class MemeList(Protocol):
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Meme]: ...
+
+
+def list_memes(path: Path, caption: str | None = None, columns: Columns | None = None) -> MemeList:
+    """Open a manifest, a folder of images, a Parquet file or folder, or one image with its caption."""
+    if caption is not None and (path.is_dir() or path.suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet")):
+        raise ManifestError("--text is the caption of one image, and MEMES is a manifest or folder.")
+    if path.suffix.lower() == ".parquet" or any(path.glob("*.parquet")):
+        from hcedge.manifests.parquet import ParquetMemes
+
+        return ParquetMemes(path, columns)
+    return [Meme(str(path), path, caption)] if caption is not None or images.is_image(path) else Manifest(path, columns)
