@@ -16,12 +16,20 @@ class InputError(HcedgeError, ValueError):
     exit_status = 1
 
 
+class UnreadTextError(InputError):
+    """An image has lettering that OCR cannot read, so scoring it as if it had no text would be wrong."""
+
+
 class ManifestError(HcedgeError, ValueError):
     """A list of memes is malformed, or unfit for the job."""
 
 
 class BundleError(HcedgeError):
     """A bundle is damaged, incomplete or too new."""
+
+
+class KnownError(HcedgeError):
+    """The file of known memes is damaged, too new, or made with another backbone."""
 
 
 class DeviceError(HcedgeError):

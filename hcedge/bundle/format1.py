@@ -16,6 +16,7 @@ def upgrade(index: dict[str, Any]) -> dict[str, Any]:
         "head": head_signature(model["image_width"], model["text_width"], len(index["outputs"])),
     }
     for variant in index["variants"]:
+        variant["parity"]["threshold"] = index["outputs"][0].get("threshold", 0.5)
         limits = variant["probe_limits"] | {"head": variant["probe_limits"]["score"]}
         variant["graphs"] = {
             name: {**variant[name], "signature": signature, "probes": PROBE_ARRAYS[name], "probe_limit": limits[name]}

@@ -39,6 +39,8 @@ class Variant(msgspec.Struct, frozen=True):
     """Parts of an FP16 graph that stay in FP32 because they could overflow."""
     reduced_decoding: bool = False
     """Whether large JPEGs are decoded at a reduced size, as they were for the gate."""
+    fast_resize: bool = False
+    """Whether frames are resized with SIMD instructions instead of Pillow, as they were for the gate."""
     kept_tokens: dict[int, int] = {}
     """By block of the image tower, how many tokens are left after merging."""
 

@@ -49,3 +49,5 @@ class Parity(msgspec.Struct, frozen=True):
     reference: Side
     variant: Side
     feature_cosines: dict[str, float] = {}
+    threshold: float | None = None
+    """The threshold that these figures were taken at."""

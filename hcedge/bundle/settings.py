@@ -28,6 +28,16 @@ def main_outputs(outputs: Iterable[Output]) -> tuple[Output, ...]:
 LongCaptions = Literal["windows", "truncate"]
 
 
+class Tokenization(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a backbone frames a caption's tokens. The defaults are CLIP's."""
+
+    start: int | None = 49406
+    end: int = 49407
+    padding: int | None = None
+    """The id that fills every window to the full context, for a text tower that is not causal."""
+    strip_punctuation: bool = False
+
+
 class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a model expects of its inputs."""
 
@@ -35,3 +45,6 @@ class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     context_length: int
     long_captions: LongCaptions = "windows"
     repair_captions: bool = True
+    tokenization: Tokenization = Tokenization()
+    find_views: bool = False
+    """Whether to trim plain margins, find the picture inside a screenshot, and cut a long strip into panels."""

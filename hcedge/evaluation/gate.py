@@ -54,6 +54,7 @@ def judge(
         misses=misses,
         reference=_side(reference, thresholds, truth),
         variant=_side(variant, thresholds, truth),
+        threshold=float(thresholds[0]),
     )
 
 

@@ -1,25 +1,37 @@
 """The one path from a meme to tower inputs. Training, the reference and the runtime all take it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from tokenizers import Tokenizer
 
 from hcedge.arrays import Pixels, Tokens
+from hcedge.backends import Backend
+from hcedge.bundle.index import Bundle, Variant
 from hcedge.bundle.settings import Preprocessing
+from hcedge.errors import HcedgeError, InferenceError, InputError
 from hcedge.inputs import captions, images, ocr, resizing, tokens
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
 
+_OVERSAMPLING = 2  # Reduced decoding leaves at least this many pixels for each of the tower's, along each side.
+
 
 @dataclass(frozen=True)
 class Views:
-    """One meme as the towers see it. Each pair of a frame and a window is a view."""
+    """One meme as the towers see it. Each pair of a picture and a caption window is a view."""
 
-    pixels: Pixels  # [frames, size, size, 3]
+    pixels: Pixels  # [pictures, size, size, 3]
     frame_numbers: list[int]
+    """For each picture, the frame that it is from. One frame can give several pictures."""
     windows: list[Tokens]
     ocr_text: str | None = None
+    caption: str = ""
+    """The caption as it was given or read, before cleaning."""
 
 
 @dataclass(frozen=True)
@@ -28,33 +40,97 @@ class Preprocessor:
     tokenizer: Tokenizer
     limits: Limits = field(default_factory=Limits)
     threads: int | None = None
-    """For OCR."""
+    """How many threads the full-precision OCR reader may use."""
     reduced_decoding: bool = False
-    """Decode a large JPEG at no less than twice the tower's size. That changes pixels a little."""
+    """Whether a large JPEG is decoded at no less than twice the tower's size, which changes its pixels a little."""
+    fast_resize: bool = False
+    """Whether frames are resized with SIMD instructions, which also changes their pixels a little."""
+    backend: Backend | None = None
+    """The backend that runs the bundle's OCR graphs. Without one, the full-precision reader reads captions."""
+
+    @classmethod
+    def for_variant(
+        cls,
+        folder: Path,
+        bundle: Bundle,
+        variant: Variant,
+        backend: Backend | None,
+        limits: Limits,
+        threads: int | None,
+    ) -> "Preprocessor":
+        """Build the preprocessor that this variant passed the gate with."""
+        tokenizer = bundle.load_tokenizer(folder)
+        return cls(
+            bundle.preprocessing, tokenizer, limits, threads, variant.reduced_decoding, variant.fast_resize, backend
+        )
+
+    def single_threaded(self) -> "Preprocessor":
+        """Return a preprocessor whose OCR computes on the caller's thread alone."""
+        return replace(self, threads=1, backend=self.backend and self.backend.single_threaded())
 
     def prepare(self, image: ImageSource, caption: str | None) -> Views:
-        """A caption of None is missing, and is read from the image. An empty one is a caption like any other."""
-        ocr_text = None
-        if caption is None:
-            caption = ocr_text = self.read_caption(image)
+        """Decode the image once, and read the caption from it if that is None. An empty caption is not missing."""
+        if caption is not None:
+            windows = self.windows(caption)
+            numbers, pixels = self.frames(image, len(windows))
+            return Views(pixels, numbers, windows, None, caption)
+        pictures: list[tuple[int, Pixels]] = []
+
+        def frames() -> Iterator[Image.Image]:
+            for number, frame in images.frames(image, self.limits):
+                pictures.extend((number, picture) for picture in self._pictures(frame))
+                yield frame
+
+        with _blamed_on_the_meme():
+            caption = self._read(frames())
         windows = self.windows(caption)
-        numbers, pixels = self.frames(image, len(windows))
-        return Views(pixels, numbers, windows, ocr_text)
+        numbers, pixels = self._stack(pictures, len(windows))
+        return Views(pixels, numbers, windows, caption, caption)
 
     def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
-        """The numbers and pixels of the frames to score."""
-        size = self.settings.image_size
-        frames = images.frames(image, self.limits, windows, 2 * size if self.reduced_decoding else None)
-        squashed = {number: resizing.squash(frame, size) for number, frame in frames}
-        return list(squashed), np.stack(list(squashed.values()))
+        """Return the frame number and the pixels of each picture to score."""
+        enough = _OVERSAMPLING * self.settings.image_size if self.reduced_decoding else None
+        with _blamed_on_the_meme():
+            frames = images.frames(image, self.limits, windows, enough)
+            return self._stack(
+                [(number, picture) for number, frame in frames for picture in self._pictures(frame)], windows
+            )
 
     def read_caption(self, image: ImageSource) -> str:
-        return ocr.read_caption((frame for _, frame in images.frames(image, self.limits)), self.threads)
+        with _blamed_on_the_meme():
+            return self._read(frame for _, frame in images.frames(image, self.limits))
 
     def windows(self, caption: str) -> list[Tokens]:
         if not isinstance(caption, str):
             raise TypeError(f"a caption is a str, not {type(caption).__name__}")
         self.limits.check(caption_characters=len(caption))
-        cleaned = captions.clean(caption, repair=self.settings.repair_captions)
-        windows = tokens.windows(cleaned, self.tokenizer, self.settings.context_length)
-        return windows[:1] if self.settings.long_captions == "truncate" else windows
+        with _blamed_on_the_meme():
+            cleaned = captions.clean(caption, repair=self.settings.repair_captions)
+            windows = tokens.windows(cleaned, self.tokenizer, self.settings.context_length)
+            return windows[:1] if self.settings.long_captions == "truncate" else windows
+
+    def _pictures(self, frame: Image.Image) -> list[Pixels]:
+        return [resizing.squash(frame, self.settings.image_size)]
+
+    def _stack(self, pictures: Sequence[tuple[int, Pixels]], windows: int) -> tuple[list[int], Pixels]:
+        self.limits.check(views=len(pictures) * windows)
+        return [number for number, _ in pictures], np.stack([picture for _, picture in pictures])
+
+    def _read(self, frames: Iterable[Image.Image]) -> str:
+        return ocr.read_caption(frames, self.threads)
+
+
+@contextmanager
+def _blamed_on_the_meme() -> Iterator[None]:
+    """Make whatever one meme's preprocessing raises that meme's error, so that it cannot end a whole job.
+
+    A `TypeError` for a wrong argument passes through, and so do hcedge's own errors, which say whose fault they are.
+    """
+    try:
+        yield
+    except (HcedgeError, TypeError):
+        raise
+    except MemoryError as error:
+        raise InferenceError("this machine ran out of memory while preparing the meme") from error
+    except Exception as error:
+        raise InputError(f"cannot prepare the meme: {error}") from error
