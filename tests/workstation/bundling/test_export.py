@@ -141,8 +141,11 @@ def test_a_retrained_head_reuses_the_towers_and_faces_the_gate(cli, tiny, traini
     assert "failed the gate" in cli(*command, *strict, status=1).stderr
     cli(*command, "--check", manifest.path)
     new, earlier = variants(tmp_path / "bundle"), variants(tiny / "bundle")
-    assert {name: (v.image, v.text) for name, v in new.items()} == {
-        name: (v.image, v.text) for name, v in earlier.items()
+    assert {
+        name: [(v.graphs[name].onnx, v.graphs[name].weights) for name in ("image", "text")] for name, v in new.items()
+    } == {
+        name: [(v.graphs[name].onnx, v.graphs[name].weights) for name in ("image", "text")]
+        for name, v in earlier.items()
     }
     assert check_parity(tmp_path / "bundle", manifest, tmp_path / "model").passed
 
