@@ -114,7 +114,7 @@ def main(model, bundle, memes, data, reference, names, rows, round_rows, single,
     listed, truth = list(manifest)[:rows], truth_if_any(manifest, index.outputs)
     pairs = [(meme.image.read_bytes(), meme.caption) for meme in listed]
     practice = list(Manifest(data).pairs())[: usable_cores() * max(batch_sizes)]
-    folder = cache_folder() / "race" / index.model.fingerprint[:16]
+    folder = cache_folder() / "race" / index.model.towers_fingerprint[:16]
     with own_process() as process:
         expected, pixels = process.submit(
             runner.prepare, model, bundle, data, folder, names, listed, reference

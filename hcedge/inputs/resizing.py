@@ -1,11 +1,22 @@
 """Resizing a frame for the image tower."""
 
 import numpy as np
+import pic_scale
 from PIL import Image
 
 from hcedge.arrays import Pixels
 
+# Outside this range of a side's length, in multiples of the tower's size, the SIMD resize drifts from Pillow's: it
+# treats edges differently when it enlarges, and its 16-bit weights are too coarse when it shrinks a great deal.
+_SMALLEST_FAST_SIDE, _LARGEST_FAST_SIDE = 0.5, 48
 
-def squash(frame: Image.Image, size: int) -> Pixels:
-    """Resize to the tower's square. A centre crop would cut off the meme's text."""
+
+def squash(frame: Image.Image, size: int, *, fast: bool = False) -> Pixels:
+    """Resize an RGB frame to the tower's square with a bicubic filter. A centre crop would cut off the meme's text.
+
+    With `fast`, the same filter runs on SIMD instructions. Its pixels differ from Pillow's by about 0.15 levels on
+    average, so only a variant that passed the gate with it may use it.
+    """
+    if fast and all(_SMALLEST_FAST_SIDE <= side / size <= _LARGEST_FAST_SIDE for side in frame.size):
+        return np.asarray(pic_scale.resize(frame, (size, size), pic_scale.Resampling.CATMULL_ROM))
     return np.asarray(frame.resize((size, size), Image.Resampling.BICUBIC))
