@@ -5,6 +5,8 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,9 +18,10 @@ _SEPARATORS = ",\t;|"
 _TITLE_LINES = 50
 _CHUNK = 1 << 16
 _RECORD_CHARACTERS = 1 << 24
-_BLANK = re.compile(r"\s*")
 # Decimals stay as typed. Pandas writes NaN for a missing value.
 _JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None, strict=False)
+# ijson knows no NaN. This quote follows a character that neither escapes it nor can precede a string, so it ends a key.
+_NAN_VALUE = re.compile(r'(?<=[^\s\\:,\[{])" *: *(?:NaN|-?Infinity)')
 
 
 def column_key(name: str) -> str:
@@ -35,69 +38,71 @@ def read_records(path: Path, header_keys: Collection[str]) -> Iterator[tuple[int
             if "\0" in start[:4]:  # UTF-16 of plain letters is valid UTF-8
                 raise UnicodeError
             is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', start)
-            yield from _json_records(path, file) if is_json else _table_records(path, file, header_keys)
+            yield from _json_records(path, file, start) if is_json else _table_records(path, file, header_keys)
     except UnicodeError as error:
         raise ManifestError(f'{path} is not UTF-8 text: save it as UTF-8 (in Excel, "CSV UTF-8")') from error
     except OSError as error:
         raise ManifestError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-class _JsonStream:
-    """JSON values one after another, with only the current one in memory."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file = path, file
-        self.text, self.position, self.line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next character that is not blank, or "" at the end."""
-        while True:
-            self._advance(_BLANK.match(self.text, self.position).end())  # type: ignore[union-attr]
-            if self.position < len(self.text) or not self._read_more():
-                return self.text[self.position : self.position + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self.position += found
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = _JSON.raw_decode(self.text, self.position)
-            except (ValueError, RecursionError) as error:
-                if len(self.text) - self.position > _RECORD_CHARACTERS or not self._read_more():
-                    raise self.error(f"not valid JSON ({getattr(error, 'msg', error)})") from error
-            else:
-                self._advance(end)
-                return value
-
-    def error(self, cause: str) -> ManifestError:
-        return ManifestError(f"{self.path}, line {self.line}: {cause}")
-
-    def _advance(self, end: int) -> None:
-        self.line += self.text.count("\n", self.position, end)
-        self.position = end
-
-    def _read_more(self) -> bool:
-        more = self.file.read(max(_CHUNK, len(self.text) - self.position))
-        self.text, self.position = self.text[self.position :] + more, 0
-        return bool(more)
+def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[int, Any]]:
+    for line, text in enumerate(file, start=1):
+        try:
+            if text := text.strip().removesuffix(","):
+                yield line, _JSON.decode(text)
+        except (ValueError, RecursionError) as error:
+            raise ManifestError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})") from error
 
 
-def _json_records(path: Path, file: TextIO) -> Iterator[tuple[int, Record]]:
-    stream = _JsonStream(path, file)
-    in_array = stream.take("[")
-    while stream.peek():
-        if in_array and stream.take("]"):
-            in_array = False
-            continue
-        if stream.peek() != "{":
-            raise stream.error('expected an object such as {"img": "a.png", "text": "..."}')
-        yield stream.line, stream.value()
-        stream.take(",")
-    if in_array:
-        raise stream.error("the array is not closed: the file may be cut short")
+def _json_document(path: Path, file: TextIO, *, is_array: bool) -> Iterator[tuple[int, Any]]:
+    """Stream the items of an array, or indented objects that follow one another."""
+    import ijson.backends.python  # The C backend mangles half an emoji, which a caption that was cut short can end in.
+
+    values = ijson.sendable_list()
+    parser = ijson.backends.python.items_coro(values, "item" if is_array else "", multiple_values=True)
+    line, first_line = 1, 0
+    try:
+        for piece in _split_before_braces(file):
+            if not first_line and piece.startswith("{"):
+                first_line = line
+            parser.send(_NAN_VALUE.sub('": null', piece).encode())
+            for value in values:
+                if isinstance(value, dict):
+                    value = {name: str(cell) if isinstance(cell, Decimal) else cell for name, cell in value.items()}
+                yield first_line or line, value
+                first_line = 0
+            values.clear()
+            line += piece.count("\n")
+        parser.close()
+    except ijson.IncompleteJSONError as error:
+        raise ManifestError(f"{path}, line {line}: the JSON is not closed, so the file may be cut short") from error
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        raise ManifestError(f"{path}, line {first_line or line}: not valid JSON ({error})") from error
+    finally:
+        with suppress(ijson.JSONError):  # A reader that stops early leaves the JSON unclosed.
+            parser.close()
+
+
+def _split_before_braces(file: TextIO) -> Iterator[str]:
+    """Yield the text in pieces that each begin at most one object, which tells each object's line."""
+    piece = ""
+    while chunk := file.read(_CHUNK):
+        first, *others = chunk.split("{")
+        piece += first
+        for other in others:
+            if piece:
+                yield piece
+            piece = "{" + other
+    yield piece
+
+
+def _json_records(path: Path, file: TextIO, start: str) -> Iterator[tuple[int, Record]]:
+    is_array, is_indented = start.lstrip().startswith("["), re.match(r"\s*\{\s*\n", start)
+    values = _json_document(path, file, is_array=is_array) if is_array or is_indented else _json_lines(path, file)
+    for line, value in values:
+        if not isinstance(value, dict):
+            raise ManifestError(f'{path}, line {line}: expected an object such as {{"img": "a.png", "text": "..."}}')
+        yield line, value
 
 
 def _table_records(path: Path, file: TextIO, header_keys: Collection[str]) -> Iterator[tuple[int, Record]]:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -31,6 +32,8 @@ FORMS = {
     "lines.txt": LINES.rstrip(),
     "array.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
+    "from_jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "commas.jsonl": LINES.replace("\n", ",\n"),
     "words.jsonl": LINES.replace('"label": 1', '"label": true').replace('"label": 0', '"label": "False"'),
     "decimals.jsonl": LINES.replace('"label": 1', '"label": 1.0'),
     "exponents.csv": table().replace(",1\r", ",1E+00\r").replace(",0\r", ',"0,00"\r'),
@@ -72,10 +75,13 @@ def test_records_may_straddle_the_read_buffer(tmp_path):
     assert [(meme.caption, meme.line) for meme in manifest] == [(row["text"], 2 + 4 * i) for i, row in enumerate(rows)]
 
 
-def test_missing_empty_and_numeric_captions_differ(tmp_path):
-    values = ["null", "NaN", '""', "123", "1.50"]
-    text = '{"img": "a"}\n' + "".join(f'{{"img": "a", "text": {value}}}\n' for value in values)
-    assert [meme.caption for meme in manifest_of(tmp_path, text)] == [None, None, None, "", "123", "1.50"]
+@pytest.mark.parametrize("is_array", [False, True])
+def test_missing_empty_and_numeric_captions_differ(tmp_path, is_array):
+    values = ["null", "NaN", '""', "123", "1.50", '": NaN, {"', r'"a\": NaN}"', r'"cut \ud83d short"']
+    objects = ['{"img": "a"}', *(f'{{"img": "a", "text": {value}}}' for value in values)]
+    text = f"[{', '.join(objects)}]" if is_array else "\n".join(objects)
+    expected = [None, None, None, "", "123", "1.50", ": NaN, {", 'a": NaN}', "cut \ud83d short"]
+    assert [meme.caption for meme in manifest_of(tmp_path, text)] == expected
     assert [meme.caption for meme in manifest_of(tmp_path, "img,text\na,\nb,123\n")] == [None, "123"]
 
 
@@ -87,6 +93,8 @@ def test_missing_empty_and_numeric_captions_differ(tmp_path):
         ("m.jsonl", '{"picture": "a.png"}', "line 1: no image column"),
         ("m.jsonl", '{"img": "a.png", "text": ["a"]}', "line 1: the caption must be text"),
         ("m.json", json.dumps(ROWS)[:-1], "not closed"),
+        ("m.json", '[\n{"img": "a"},\n{"img": b}]', "line 3: not valid JSON"),
+        ("m.json", '[\n{"img": "a"},\n42]', "expected an object"),
         ("m.jsonl", "\n", "lists no memes"),
         ("m.csv", "img,text\na.png,fine\nb.png,tea, and cake\n", "line 3: 3 cells under 2"),
         ("m.csv", 'img,text\na.png,"never closed\nb.png,tea\n', "line 2: unexpected end"),
@@ -126,3 +134,16 @@ def test_a_folder_lists_all_but_hidden_files_and_notes(tmp_path):
     for name in ("b.png", "a", "more/c.JPG", ".DS_Store", "notes.txt"):
         (tmp_path / name).touch()
     assert [meme.id for meme in Manifest(tmp_path)] == ["a", "b.png", "more/c.JPG"]
+
+
+@pytest.mark.parametrize("form", ["lines", "array"])
+def test_a_long_manifest_is_never_in_memory_whole(tmp_path, form):
+    rows = [{"img": "a.png", "text": "tea " * 1000}] * 1000
+    manifest = manifest_of(tmp_path, json.dumps(rows) if form == "array" else "\n".join(map(json.dumps, rows)))
+    next(iter(manifest))
+    tracemalloc.start()
+    try:
+        assert len(manifest) == 1000
+        assert tracemalloc.get_traced_memory()[1] < manifest.path.stat().st_size / 4
+    finally:
+        tracemalloc.stop()
