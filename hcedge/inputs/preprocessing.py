@@ -18,7 +18,7 @@ from hcedge.inputs import captions, images, ocr, resizing, tokens
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
 
-_OVERSAMPLING = 2  # Reduced decoding leaves at least this many pixels for each of the tower's, along each side.
+OVERSAMPLING = 2  # Reduced decoding leaves at least this many pixels for each of the tower's, along each side.
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Preprocessor:
 
     def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
         """Return the frame number and the pixels of each picture to score."""
-        enough = _OVERSAMPLING * self.settings.image_size if self.reduced_decoding else None
+        enough = OVERSAMPLING * self.settings.image_size if self.reduced_decoding else None
         with _blamed_on_the_meme():
             frames = images.frames(image, self.limits, windows, enough)
             return self._stack(
@@ -110,7 +110,7 @@ class Preprocessor:
             return windows[:1] if self.settings.long_captions == "truncate" else windows
 
     def _pictures(self, frame: Image.Image) -> list[Pixels]:
-        return [resizing.squash(frame, self.settings.image_size)]
+        return [resizing.squash(frame, self.settings.image_size, fast=self.fast_resize)]
 
     def _stack(self, pictures: Sequence[tuple[int, Pixels]], windows: int) -> tuple[list[int], Pixels]:
         self.limits.check(views=len(pictures) * windows)
