@@ -20,12 +20,19 @@ def image_signature(size: int, width: int) -> Signature:
     return Signature({"pixels": Tensor("uint8", (size, size, 3))}, {"features": Tensor("float32", (width,))}, frames)
 
 
-def text_signature(context: int, width: int) -> Signature:
-    """Attention is causal, so padding on the right changes nothing before it."""
+def text_signature(context: int, width: int, *, causal: bool = True) -> Signature:
+    """A causal tower takes any length, because padding on the right changes nothing before it.
+
+    Any other tower always takes its whole context.
+    """
+    features = {"features": Tensor("float32", (width,))}
+    if not causal:
+        inputs = {"token_ids": Tensor("int32", (context,)), "lengths": Tensor("int32")}
+        return Signature(inputs, features, max(_TOKENS_PER_CPU_RUN // context, 1))
     buckets = (*(length for length in _SHORT_BUCKETS if length < context), context)
     inputs = {"token_ids": Tensor("int32", ("length",)), "lengths": Tensor("int32")}
     axes = {"length": Axis(_SHORTEST_WINDOW, min(_TYPICAL_WINDOW, context), buckets)}
-    return Signature(inputs, {"features": Tensor("float32", (width,))}, _TOKENS_PER_CPU_RUN, axes)
+    return Signature(inputs, features, _TOKENS_PER_CPU_RUN, axes)
 
 
 def head_signature(image_width: int, text_width: int, outputs: int) -> Signature:

@@ -1,19 +1,53 @@
-"""Turning a cleaned caption into windows of token ids."""
+"""Turning a caption into windows of token ids, as the backbone's own tokenizer would."""
 
+import html
+import string
+
+import ftfy
 from tokenizers import Tokenizer
 
 from hcedge.arrays import Tokens
+from hcedge.bundle.settings import Preprocessing
+
+_WITHOUT_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation) | {"_": " "})
+_OVERLAP_DIVISOR = 3
+
+
+def caption_windows(caption: str, tokenizer: Tokenizer, settings: Preprocessing) -> list[Tokens]:
+    """Cover a caption with overlapping windows of at most the text tower's context length.
+
+    The first window is what truncation would give, and the last one ends with the caption. Neighbours share at least a
+    third of their tokens, so any phrase of up to that length is whole in one of them.
+
+    Each window gets the backbone's start and end tokens. If the text tower is not causal, its features depend on the
+    padding that it was trained with, so each window is also padded to the full context.
+    """
+    rules, context = settings.tokenization, settings.context_length
+    cleaned = clean(caption, repair=settings.repair_captions, strip_punctuation=rules.strip_punctuation)
+    ids = tokenizer.encode(cleaned, add_special_tokens=False).ids
+    start = [] if rules.start is None else [rules.start]
+    room = context - len(start) - 1
+    last = 0 if settings.long_captions == "truncate" else max(len(ids) - room, 0)
+    firsts = (*range(0, last, room - room // _OVERLAP_DIVISOR), last)
+    windows = [[*start, *ids[first : first + room], rules.end] for first in firsts]
+    if rules.padding is None:
+        return windows
+    return [window + [rules.padding] * (context - len(window)) for window in windows]
+
+
+def clean(caption: str, *, repair: bool, strip_punctuation: bool = False) -> str:
+    """Put a caption in the backbone's normal form, which is lower case with single spaces.
+
+    `repair` first undoes mojibake, curly quotes and HTML entities. `strip_punctuation` removes ASCII punctuation, as
+    SigLIP does. That also keeps a caption from spelling a special token such as `<eos>`, which CLIP's tokenizer
+    prevents by having no spelling for them.
+    """
+    caption = html.unescape(html.unescape(ftfy.fix_text(caption))) if repair else ftfy.fixes.fix_surrogates(caption)
+    if strip_punctuation:
+        caption = caption.translate(_WITHOUT_PUNCTUATION)
+    return " ".join(caption.split()).lower()
 
 
 def windows(caption: str, tokenizer: Tokenizer, context_length: int) -> list[Tokens]:
-    """Cover a cleaned caption with overlapping windows, each between a start and an end token.
-
-    The first is what truncation would give, and the last ends with the caption. Neighbours share at least a third of
-    their tokens, so any phrase of up to that length is whole in one of them. The start and end tokens are the last
-    two ids. The tokenizer has no spelling for them, so no caption can end itself early.
-    """
-    end = tokenizer.get_vocab_size(with_added_tokens=False) + 1
-    tokens = tokenizer.encode(caption).ids
-    room = context_length - 2
-    last = max(len(tokens) - room, 0)
-    return [[end - 1, *tokens[first : first + room], end] for first in (*range(0, last, room - room // 3), last)]
+    """CLIP's windows of a cleaned caption. To be removed once `Preprocessor` calls `caption_windows`."""
+    return caption_windows(caption, tokenizer, Preprocessing(0, context_length, repair_captions=False))

@@ -19,10 +19,12 @@ Operand = ir.Value | torch.Tensor | np.ndarray[Any, Any] | np.generic | float | 
 
 
 class GraphBuilder:
-    """Operands that are not graph values become constants.
+    """Builds one ONNX graph. An operand that is not already a value of the graph becomes a constant.
 
-    Float tensors and Python floats become FP32, lists become int64, and NumPy values keep their type.
+    Float tensors and Python floats become `float_type`, lists become int64, and NumPy values keep their type.
     """
+
+    float_type: type[np.generic] = np.float32
 
     def __init__(self, name: str) -> None:
         self.graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
@@ -62,7 +64,7 @@ class GraphBuilder:
         if isinstance(operand, torch.Tensor):
             # Converted only while being written, so that a whole tower is never in memory twice.
             source = operand.detach().numpy()
-            dtype = np.dtype(np.float32) if operand.is_floating_point() else source.dtype
+            dtype = np.dtype(self.float_type) if operand.is_floating_point() else source.dtype
             tensor: ir.TensorProtocol = ir.LazyTensor(
                 lambda: ir.tensor(np.ascontiguousarray(source, dtype)),
                 ir.DataType.from_numpy(dtype),
@@ -70,7 +72,7 @@ class GraphBuilder:
                 name=name,
             )
         else:
-            kind = np.int64 if isinstance(operand, list) else np.float32 if type(operand) is float else None
+            kind = np.int64 if isinstance(operand, list) else self.float_type if type(operand) is float else None
             tensor = ir.tensor(np.asarray(operand, kind), name=name)
         return self._tape.initializer(tensor)
 
@@ -79,6 +81,8 @@ class GraphBuilder:
 
     def finish(self, output: ir.Value, name: str, shape: Sequence[int | str]) -> ir.Model:
         """The model whose one output, in FP32, is `output`."""
+        if self.float_type is not np.float32:
+            output = self.cast(output, np.float32)
         output.name, output.dtype, output.shape = name, ir.DataType.FLOAT, ir.Shape(shape)
         self.graph.outputs.append(output)
         return ir.Model(self.graph, ir_version=IR_VERSION, producer_name="hcedge", producer_version=hcedge.__version__)
@@ -93,7 +97,7 @@ def weights_path(graph: Path) -> Path:
 
 
 def save_graph(model: ir.Model, path: Path) -> Path:
-    """Weights go in a file of their own, which ONNX Runtime maps into memory and which may pass protobuf's 2 GB."""
+    """Save a graph with its weights in a second file, which ONNX Runtime can map and which may pass protobuf's 2 GB."""
     path.parent.mkdir(parents=True, exist_ok=True)
     ir.save(model, path, external_data=weights_path(path).name, alignment=4096)
     return path

@@ -1,6 +1,7 @@
-"""How a target spells a linear layer, attention and the other steps of a tower."""
+"""Which ONNX operators each target uses for a linear layer, attention and the other steps of a tower."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -8,30 +9,49 @@ import torch
 
 from hcedge_export.graphs.builder import MICROSOFT, GraphBuilder
 from hcedge_export.towers.description import (
-    NORM_EPSILON,
     PIXEL_CENTRE,
     PIXEL_STEP,
+    QUICK_GELU_SLOPE,
+    Activation,
     Int8Linear,
     Linear,
     Norm,
     PatchEmbedding,
 )
 
+_TANH_GELU_SLOPE, _TANH_GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_TANH_GELU_SATURATES = 10.0  # past this input, the sigmoid is 0 or 1 to FP32's precision
+_TABLE_ROWS_AT_ONCE = 1 << 14
+
 
 class Dialect(GraphBuilder):
     """Standard ONNX operators in float."""
+
+    packs_captions = False
+    """Whether the text graph lays a batch's captions end to end, so that no work goes into padding."""
 
     def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
         return self.op("Add", self.op("MatMul", x, layer.weight), layer.bias)
 
     def norm(self, x: ir.Value, norm: Norm) -> ir.Value:
-        return self.op("LayerNormalization", x, norm.gain, norm.bias, axis=-1, epsilon=NORM_EPSILON)
+        return self.op("LayerNormalization", x, norm.gain, norm.bias, axis=-1, epsilon=norm.epsilon)
 
-    def activation(self, x: ir.Value, *, quick: bool) -> ir.Value:
-        if quick:
-            return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, 1.702)))
+    def activation(self, x: ir.Value, activation: Activation) -> ir.Value:
+        if activation == "quick_gelu":
+            return self.op("Mul", x, self.op("Sigmoid", self.op("Mul", x, QUICK_GELU_SLOPE)))
+        if activation == "gelu_tanh":
+            # (1 + tanh(u)) / 2 = sigmoid(2u). The clipping changes no result, and keeps the cube within FP16's range.
+            clipped = self.op("Clip", x, -_TANH_GELU_SATURATES, _TANH_GELU_SATURATES)
+            cubic = self.op("Mul", self.op("Mul", clipped, clipped), 2 * _TANH_GELU_SLOPE * _TANH_GELU_CUBIC)
+            argument = self.op("Mul", clipped, self.op("Add", cubic, 2 * _TANH_GELU_SLOPE))
+            return self.op("Mul", x, self.op("Sigmoid", argument))
         doubled = self.op("Mul", x, self.op("Add", self.op("Erf", self.op("Div", x, math.sqrt(2))), 1.0))
         return self.op("Mul", doubled, 0.5)
+
+    def hidden(self, x: ir.Value, layer: Linear, activation: Activation, gain: torch.Tensor | None = None) -> ir.Value:
+        """An MLP's hidden layer: activation(layer(x)) * gain."""
+        x = self.activation(self.linear(x, layer), activation)
+        return x if gain is None else self.op("Mul", x, gain)
 
     def attention(self, qkv: list[ir.Value], heads: int, width: int, mask: ir.Value | None) -> ir.Value:
         """Each of `qkv` is [batch, tokens, width]. `mask` is added to the logits [batch, heads, queries, keys]."""
@@ -45,39 +65,69 @@ class Dialect(GraphBuilder):
         mixed = self.op("MatMul", self.op("Softmax", logits, axis=-1), value)
         return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
 
-    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
-        """The layer `qkv` and attention as one operator, if the target has one."""
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value | None:
+        """The layer `qkv` followed by the target's own attention operator, or None if it has no such operator."""
         return None
 
     def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
         return self.op("Gather", table, ids)
 
     def project_patches(self, pixels: ir.Value, embedding: PatchEmbedding) -> ir.Value:
-        x = self.op("Mul", self.op("Sub", self.cast(pixels, np.float32), PIXEL_CENTRE), PIXEL_STEP)
+        x = self.op("Mul", self.op("Sub", self.cast(pixels, self.float_type), PIXEL_CENTRE), PIXEL_STEP)
         return self.op("MatMul", self._cut_patches(x, embedding), embedding.projection)
 
     def _cut_patches(self, x: ir.Value, embedding: PatchEmbedding) -> ir.Value:
-        patch, grid = embedding.patch_size, embedding.image_size // embedding.patch_size
+        patch, grid = embedding.patch_size, embedding.grid
+        if grid * patch < embedding.image_size:
+            x = self.op("Slice", x, [0, 0], [grid * patch] * 2, [1, 2])
         x = self.op("Transpose", self.op("Reshape", x, [0, grid, patch, grid, patch * 3]), perm=[0, 1, 3, 2, 4])
         return self.op("Reshape", x, [0, grid**2, patch**2 * 3])
 
 
-class CpuDialect(Dialect):
-    """ONNX Runtime's own fused operators."""
+class OnnxRuntimeDialect(Dialect):
+    """ONNX Runtime's fused activations, which both its CPU provider and its CUDA provider have."""
+
+    def activation(self, x: ir.Value, activation: Activation) -> ir.Value:
+        if activation == "quick_gelu":
+            return self.op("QuickGelu", x, alpha=QUICK_GELU_SLOPE, domain=MICROSOFT)
+        return self.op("FastGelu" if activation == "gelu_tanh" else "Gelu", x, domain=MICROSOFT)
+
+
+class CpuDialect(OnnxRuntimeDialect):
+    """The integer operators of ONNX Runtime's CPU provider, for the layers that are INT8."""
+
+    packs_captions = True
 
     def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
         if not isinstance(layer, Int8Linear):
             return super().linear(x, layer)
         return self._integer_product(self._quantize(x, layer), layer)
 
-    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
-        """QAttention writes each head's product where attention reads it, with no split or transpose between."""
+    def hidden(self, x: ir.Value, layer: Linear, activation: Activation, gain: torch.Tensor | None = None) -> ir.Value:
+        """QuickGELU(x) = SiLU(1.702 x) / 1.702, and ONNX Runtime's SiLU takes a third of its QuickGELU's time.
+
+        The two factors cost nothing, because they go into the layer's scales and the gain.
+        """
+        if activation != "quick_gelu" or gain is None or not isinstance(layer, Int8Linear):
+            return super().hidden(x, layer, activation, gain)
+        steeper = replace(layer, scales=QUICK_GELU_SLOPE * layer.scales, code_bias=QUICK_GELU_SLOPE * layer.code_bias)
+        silu = self.op("QuickGelu", self.linear(x, steeper), alpha=1.0, domain=MICROSOFT)
+        return self.op("Mul", silu, gain / QUICK_GELU_SLOPE)
+
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value | None:
+        """QAttention writes each head's product where attention reads it, with no split or transpose between.
+
+        It has no input for the additive mask that keeps packed captions apart, so those use MultiHeadAttention.
+        """
         if not isinstance(qkv, Int8Linear):
             return None
-        steps, zero_point = self._quantize(x, qkv), np.uint8(qkv.zero_point)
-        operands = (steps, qkv.codes, qkv.code_bias, qkv.step, qkv.scales, None, zero_point)
+        steps, width = self._quantize(x, qkv), len(qkv.weight)
+        if causal_mask is None:
+            operands = (steps, qkv.codes, qkv.code_bias, qkv.step, qkv.scales, None, np.uint8(qkv.zero_point))
+            return self.op("QAttention", *operands, num_heads=heads, scale=1.0, domain=MICROSOFT)
+        parts = [self._integer_product(steps, qkv.columns(slice(i, i + width))) for i in range(0, 3 * width, width)]
         return self.op(
-            "QAttention", *operands, num_heads=heads, scale=1.0, unidirectional=int(causal), domain=MICROSOFT
+            "MultiHeadAttention", *parts, None, None, causal_mask, num_heads=heads, scale=1.0, domain=MICROSOFT
         )
 
     def _quantize(self, x: ir.Value, layer: Int8Linear) -> ir.Value:
@@ -87,22 +137,21 @@ class CpuDialect(Dialect):
         operands = (steps, layer.codes, layer.step, layer.scales, np.uint8(layer.zero_point), None, layer.code_bias)
         return self.op("MatMulIntegerToFloat", *operands, domain=MICROSOFT)
 
-    def activation(self, x: ir.Value, *, quick: bool) -> ir.Value:
-        if quick:
-            return self.op("QuickGelu", x, alpha=1.702, domain=MICROSOFT)
-        return self.op("Gelu", x, domain=MICROSOFT)
-
 
 class CpuInt8Dialect(CpuDialect):
+    """As `CpuDialect`, with the embeddings in INT8 as well."""
+
     def project_patches(self, pixels: ir.Value, embedding: PatchEmbedding) -> ir.Value:
         if embedding.rounded is None:
             return super().project_patches(pixels, embedding)
         return self._integer_product(self._cut_patches(pixels, embedding), embedding.rounded)
 
     def lookup(self, table: torch.Tensor, ids: ir.Value) -> ir.Value:
-        """The table in 8 bits with a scale per token. Its rows are rotated, so they have no outliers."""
-        scales = table.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
-        codes = (table / scales).round().to(torch.int8)
+        """Store the table in 8 bits with a scale for each token. Its rows are rotated, so they have no outliers."""
+        low, high = table.aminmax(dim=1, keepdim=True)
+        scales = torch.maximum(-low, high).clamp(min=1e-12) / 127
+        parts = zip(table.split(_TABLE_ROWS_AT_ONCE), scales.split(_TABLE_ROWS_AT_ONCE), strict=True)
+        codes = torch.cat([(rows / scale).round().to(torch.int8) for rows, scale in parts])
         return self.op("Mul", self.cast(self.op("Gather", codes, ids), np.float32), self.op("Gather", scales, ids))
 
 

@@ -87,7 +87,8 @@ def _convert(graph: ir.Graph, in_fp32: set[ir.Node]) -> None:
 
     for node in list(graph):
         dtype = FLOAT if node in in_fp32 else HALF
-        for index, value in enumerate(node.inputs):
+        # ONNX defines Resize's scales as FP32, whatever the type of its data.
+        for index, value in enumerate(node.inputs[:1] if node.op_type == "Resize" else node.inputs):
             if value is not None and value.dtype in (FLOAT, HALF):
                 node.replace_input_with(index, as_type(value, dtype, node))
         for value in (value for value in node.outputs if value.dtype == FLOAT):

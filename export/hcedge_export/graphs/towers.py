@@ -1,98 +1,73 @@
-"""The graph of a tower.
+"""Writing a described tower as an ONNX graph.
 
 The image graph takes `pixels`, uint8 [batch, size, size, 3]. The text graph takes `token_ids`, int32 [batch, length],
-and `lengths`, int32 [batch]. Each gives `features`, FP32 [batch, width].
+and `lengths`, int32 [batch]. If the text tower is not causal, the length is always its whole context. Each graph gives
+`features`, FP32 [batch, width].
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
-import torch
 
 from hcedge_export.graphs.dialects import Dialect
+from hcedge_export.graphs.embeddings import Embedded, embed_patches, embed_tokens
 from hcedge_export.graphs.merging import merge_tokens, size_mask
-from hcedge_export.towers.description import Block, PatchEmbedding, TokenEmbedding, Tower
-
-_MASKED = -1e4  # gives a weight of exactly 0, and is finite in FP16
-
-
-@dataclass(frozen=True)
-class _Embedded:
-    tokens: ir.Value  # [batch, tokens, width]
-    pool: Callable[[ir.Value], ir.Value]
-    """Picks the token that becomes the features: [batch, 1, width]."""
-    mask: ir.Value | None = None
-    pooled_mask: ir.Value | None = None
+from hcedge_export.towers.description import AttentionPooling, Block, PatchEmbedding, Tower
 
 
 def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
     graph = dialect(tower.name)
     with graph.scope("embedding"):
         if isinstance(tower.embedding, PatchEmbedding):
-            embedded = _embed_patches(graph, tower.embedding)
+            embedded = embed_patches(graph, tower.embedding)
         else:
-            embedded = _embed_tokens(graph, tower.embedding)
-    x, sizes, tokens = embedded.tokens, None, len(tower.embedding.positions)
-    for index, block in enumerate(tower.blocks):
-        with graph.scope(str(index)):
-            kept = tower.kept_tokens.get(index)
-            x, qkv = _attend(graph, tower, block, x, embedded, last=index == len(tower.blocks) - 1, fuse=not kept)
-            if kept:
-                with graph.scope("merging"):
-                    (x, sizes), tokens = merge_tokens(graph, x, qkv, sizes, tower.heads, (tokens, kept)), kept
-                    embedded = replace(embedded, mask=(mask := size_mask(graph, sizes)), pooled_mask=mask)
-            x = graph.op("Add", x, _mlp(graph, tower, block, x))
-    x = graph.norm(graph.op("Reshape", x, [-1, tower.width]), tower.final_norm)
+            embedded = embed_tokens(graph, tower.embedding, causal=tower.causal)
+    x = _run_blocks(graph, tower, embedded)
+    if tower.pooling:
+        with graph.scope("pooling"):
+            x = _pool(graph, tower, tower.pooling, graph.norm(x, tower.final_norm))
+    else:
+        x = graph.norm(graph.op("Reshape", x, [-1, tower.width]), tower.final_norm)
     if tower.unrotation:
         x = graph.linear(x, tower.unrotation)
     return graph.finish(x, "features", ["batch", tower.width])
 
 
-def _embed_patches(graph: Dialect, embedding: PatchEmbedding) -> _Embedded:
-    size = embedding.image_size
-    x = graph.project_patches(graph.input("pixels", ir.DataType.UINT8, ["batch", size, size, 3]), embedding)
-    x = graph.op("Add", graph.op("Pad", x, [0, 1, 0, 0, 0, 0]), embedding.positions)  # the padding is the class token
-    x = graph.norm(x, embedding.norm)
-    if embedding.rotation:
-        x = graph.linear(x, embedding.rotation)
-    return _Embedded(x, lambda tokens: graph.op("Slice", tokens, [0], [1], [1]))
-
-
-def _embed_tokens(graph: Dialect, embedding: TokenEmbedding) -> _Embedded:
-    ids = graph.input("token_ids", ir.DataType.INT32, ["batch", "length"])
-    lengths = graph.input("lengths", ir.DataType.INT32, ["batch"])
-    length = graph.op("Shape", ids, start=1)
-    x = graph.op("Add", graph.lookup(embedding.table, ids), graph.op("Slice", embedding.positions, [0], length, [0]))
-    context = len(embedding.positions)
-    causal = torch.full((context, context), _MASKED).triu(1)
-    mask = graph.op("Slice", causal, [0, 0], graph.op("Concat", length, length, axis=0), [0, 1])
-    # Pooling goes by length and not by id, because the padding's id 0 is also "!".
-    end = graph.op("Reshape", graph.op("Sub", graph.cast(lengths, np.int64), [1]), [-1, 1, 1])
-    return _Embedded(
-        x, lambda tokens: graph.op("GatherND", tokens, end, batch_dims=1), mask, graph.op("Gather", mask, end)
-    )
+def _run_blocks(graph: Dialect, tower: Tower, embedded: Embedded) -> ir.Value:
+    """The residual stream after the last block. Without attention pooling, only the picked token is left of it."""
+    x, sizes, tokens = embedded.tokens, None, len(tower.embedding.positions)
+    for index, block in enumerate(tower.blocks):
+        with graph.scope(str(index)):
+            kept = tower.kept_tokens.get(index)
+            pick = index == len(tower.blocks) - 1 and tower.pooling is None
+            x, qkv = _attend(graph, tower, block, x, embedded, pick=pick, fuse=not kept)
+            if kept:
+                with graph.scope("merging"):
+                    (x, sizes), tokens = merge_tokens(graph, x, qkv, sizes, tower.heads, (tokens, kept)), kept
+                    embedded = replace(embedded, mask=(mask := size_mask(graph, sizes)), picked_mask=mask)
+            x = graph.op("Add", x, _mlp(graph, tower, block, x))
+    return x
 
 
 def _attend(
-    graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: _Embedded, *, last: bool, fuse: bool
+    graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: Embedded, *, pick: bool, fuse: bool
 ) -> tuple[ir.Value, list[ir.Value]]:
-    """The stream after attention, and unless fused its queries, keys and values.
+    """The stream after attention, with its queries, keys and values unless a fused operator hides them.
 
-    Only the pooled token leaves the last block, so the others are dropped here.
+    With `pick`, only the picked token is needed from here on, so only it gets a query and the others are dropped.
     """
     width, mask, normed = tower.width, embedded.mask, graph.norm(x, block.attention_norm)
     mixed, qkv = None, []
     with graph.scope("qkv"):
-        if last:
-            x, mask = embedded.pool(x), embedded.pooled_mask
-            query = graph.linear(embedded.pool(normed), block.qkv.columns(slice(width)))
+        if pick:
+            x, mask = embedded.pick(x), embedded.picked_mask
+            query = graph.linear(embedded.pick(normed), block.qkv.columns(slice(width)))
             keys_and_values = graph.linear(normed, block.qkv.columns(slice(width, None)))
             qkv = [query, *graph.ops("Split", keys_and_values, [width] * 2, outputs=2, axis=2)]
         elif fuse and (tower.causal or mask is None):
-            mixed = graph.fused_attention(normed, block.qkv, tower.heads, causal=tower.causal)
-        if mixed is None and not last:
+            mixed = graph.fused_attention(normed, block.qkv, tower.heads, mask)
+        if mixed is None and not pick:
             qkv = graph.ops("Split", graph.linear(normed, block.qkv), [width] * 3, outputs=3, axis=2)
     mixed = mixed or graph.attention(qkv, tower.heads, width, mask)
     with graph.scope("attention_output"):
@@ -102,13 +77,22 @@ def _attend(
 def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value) -> ir.Value:
     normed = graph.norm(x, block.mlp_norm)
     with graph.scope("mlp_input"):
-        hidden = graph.activation(graph.linear(normed, block.mlp_input), quick=tower.quick_gelu)
+        hidden = graph.hidden(normed, block.mlp_input, tower.activation, block.hidden_gain)
     with graph.scope("mlp_output"):
-        if block.hidden_gain is not None:
-            hidden = graph.op("Mul", hidden, block.hidden_gain)
         result = graph.linear(hidden, block.mlp_output)
     if block.outliers:
         with graph.scope("outliers"):
-            hidden = graph.activation(graph.linear(normed, block.outliers[0]), quick=tower.quick_gelu)
+            hidden = graph.hidden(normed, block.outliers[0], tower.activation)
             result = graph.op("Add", result, graph.op("MatMul", hidden, block.outliers[1].weight))
     return result
+
+
+def _pool(graph: Dialect, tower: Tower, pooling: AttentionPooling, tokens: ir.Value) -> ir.Value:
+    """From tokens [batch, tokens, width] to features [batch, width]."""
+    weights = graph.op("Softmax", graph.op("MatMul", tokens, pooling.logits), axis=1)  # [batch, tokens, heads]
+    averages = graph.op("MatMul", graph.op("Transpose", weights, perm=[0, 2, 1]), tokens)  # [batch, heads, width]
+    values = graph.op("MatMul", graph.op("Transpose", averages, perm=[1, 0, 2]), pooling.values)  # [heads, batch, ·]
+    x = graph.op("Reshape", graph.op("Transpose", values, perm=[1, 0, 2]), [0, tower.width])
+    x = graph.linear(x, pooling.output)
+    hidden = graph.hidden(graph.norm(x, pooling.mlp_norm), pooling.mlp_input, tower.activation)
+    return graph.op("Add", x, graph.linear(hidden, pooling.mlp_output))

@@ -19,7 +19,6 @@ from hcedge.inputs.limits import Limits
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge_export.model.backbone import Backbone, hash_weights
 from hcedge_export.model.head import Head
-from hcedge_export.model.tokenizer import clip_tokenizer
 
 _BATCH = 16
 
@@ -40,19 +39,21 @@ class Model:
         """A hash of the weights."""
         return hash_weights(self.head.state_dict(), self.backbone.fingerprint.encode())
 
-    def adjusted(self, threshold: float | None = None, long_captions: LongCaptions | None = None) -> "Model":
-        """The same weights with other serving settings."""
+    def adjusted(
+        self, threshold: float | None = None, long_captions: LongCaptions | None = None, find_views: bool | None = None
+    ) -> "Model":
+        """The same weights with other serving settings. A setting of None stays as it is."""
         model = self
         if threshold is not None:
             outputs = (output if output.auxiliary else Output(output.name, threshold) for output in self.outputs)
             model = replace(model, outputs=tuple(outputs))
-        if long_captions is not None:
-            settings = msgspec.structs.replace(self.preprocessing, long_captions=long_captions)
-            model = replace(model, preprocessing=settings)
+        settings = {"long_captions": long_captions, "find_views": find_views}
+        if changes := {name: value for name, value in settings.items() if value is not None}:
+            model = replace(model, preprocessing=msgspec.structs.replace(self.preprocessing, **changes))
         return model
 
     def preprocessor(self, limits: Limits | None = None) -> Preprocessor:
-        return Preprocessor(self.preprocessing, clip_tokenizer(), limits or Limits())
+        return Preprocessor(self.preprocessing, self.backbone.tokenizer, limits or Limits())
 
     def reference(self, limits: Limits | None = None, device: str = "auto", threads: int | None = None) -> Predictor:
         """The predictor that every variant is held against. `threads` holds for all of PyTorch in this process."""
@@ -63,9 +64,12 @@ class Model:
         return Predictor("pytorch-reference", self.preprocessor(limits), backend, self.outputs, self.fingerprint)
 
 
-def default_preprocessing(backbone: Backbone, long_captions: LongCaptions = "windows") -> Preprocessing:
+def default_preprocessing(
+    backbone: Backbone, long_captions: LongCaptions = "windows", find_views: bool = False
+) -> Preprocessing:
     architecture = backbone.spec.architecture
-    return Preprocessing(architecture.vision_cfg.image_size, architecture.text_cfg.context_length, long_captions)
+    size, context = architecture.vision_cfg.image_size, architecture.text_cfg.context_length
+    return Preprocessing(size, context, long_captions, tokenization=backbone.tokenization, find_views=find_views)
 
 
 def best_device(choice: str = "auto") -> torch.device:
@@ -116,6 +120,6 @@ def graph_signatures(backbone: Backbone, head: Head | None = None) -> dict[str, 
     image, text = backbone.spec.architecture.vision_cfg, backbone.spec.architecture.text_cfg
     towers = {
         "image": image_signature(image.image_size, image.width),
-        "text": text_signature(text.context_length, text.width),
+        "text": text_signature(text.context_length, text.width, causal=backbone.tokenization.padding is None),
     }
     return towers | ({"head": head_signature(image.width, text.width, head.shape.outputs)} if head else {})

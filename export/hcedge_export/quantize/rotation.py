@@ -1,4 +1,10 @@
-"""Spreading outlier channels over the whole residual stream. The tower's features do not change."""
+"""Rotating the residual stream, so that a few outlier channels are spread over all of them.
+
+This is the rotation of QuaRot (Ashkboos et al., 2024). It rests on the computational invariance that SliceGPT
+(Ashkboos et al., 2024) describes: an orthogonal matrix can be folded into the weights on both sides of the stream
+without changing the features. Those papers first turn LayerNorm into RMSNorm. Here LayerNorm stays, and the matrix is
+chosen to commute with it.
+"""
 
 from dataclasses import replace
 
@@ -9,7 +15,7 @@ from hcedge_export.towers.description import Block, Linear, Norm, PatchEmbedding
 
 
 def rotate(tower: Tower) -> Tower:
-    """Carry x @ R in place of the stream x.
+    """The tower that carries x @ R in place of the stream x, and gives the same features.
 
     R is orthogonal and maps the all-ones vector to itself, so it keeps a token's mean and variance, and a LayerNorm
     with no gain or bias commutes with it. Layers that read the stream become Rᵀ @ W, and those that write it W @ R.
@@ -18,23 +24,19 @@ def rotate(tower: Tower) -> Tower:
     stream = mean_keeping_rotation(tower.width, generator)
     head = mean_keeping_rotation(tower.width // tower.heads, generator)
     values = torch.block_diag(*[head] * tower.heads)
-    embedding: PatchEmbedding | TokenEmbedding
-    if isinstance(tower.embedding, PatchEmbedding):
-        entry = Linear(stream, torch.zeros(tower.width)).reading(tower.embedding.norm.gain, tower.embedding.norm.bias)
-        embedding = replace(tower.embedding, norm=Norm.plain(tower.width), rotation=entry)
-    else:
-        embedding = TokenEmbedding(tower.embedding.table @ stream, tower.embedding.positions @ stream)
+    unrotation = Linear(stream.T * tower.final_norm.gain, tower.final_norm.bias)
     return replace(
         tower,
-        embedding=embedding,
+        embedding=_rotate_embedding(tower.embedding, stream),
         blocks=tuple(_rotate_block(block, stream, values) for block in tower.blocks),
-        final_norm=Norm.plain(tower.width),
-        unrotation=Linear(stream.T * tower.final_norm.gain, tower.final_norm.bias),
+        final_norm=tower.final_norm.plain(),
+        pooling=tower.pooling.after(unrotation) if tower.pooling else None,
+        unrotation=None if tower.pooling else unrotation,
     )
 
 
 def mean_keeping_rotation(width: int, generator: torch.Generator) -> Tensor:
-    """A random orthogonal matrix with R @ 1 = 1: it maps one basis that starts with the ones vector to another."""
+    """A random orthogonal matrix with R @ 1 = 1. It maps one basis that starts with the ones vector to another."""
 
     def basis() -> Tensor:
         columns = torch.randn(width, width, generator=generator, dtype=torch.float64)
@@ -45,8 +47,18 @@ def mean_keeping_rotation(width: int, generator: torch.Generator) -> Tensor:
     return (basis() @ basis().T).float()
 
 
+def _rotate_embedding(embedding: PatchEmbedding | TokenEmbedding, stream: Tensor) -> PatchEmbedding | TokenEmbedding:
+    """R folds into the embedding's weights, unless a LayerNorm's gain comes after them, as in CLIP's image tower."""
+    if isinstance(embedding, TokenEmbedding):
+        return replace(embedding, table=embedding.table @ stream, positions=embedding.positions @ stream)
+    if embedding.norm is None:
+        return replace(embedding, projection=embedding.projection @ stream, positions=embedding.positions @ stream)
+    rotation = Linear(stream, torch.zeros(len(stream))).reading(embedding.norm.gain, embedding.norm.bias)
+    return replace(embedding, norm=embedding.norm.plain(), rotation=rotation)
+
+
 def _rotate_block(block: Block, stream: Tensor, values: Tensor) -> Block:
-    """`values` rotates each head's values, which attention only averages."""
+    """`values` rotates each head's values. Attention only averages them, so its output layer can undo that."""
     width = len(stream)
 
     def reader(norm: Norm, layer: Linear) -> Linear:
@@ -59,10 +71,10 @@ def _rotate_block(block: Block, stream: Tensor, values: Tensor) -> Block:
     weight[:, 2 * width :] = weight[:, 2 * width :] @ values
     bias[2 * width :] = bias[2 * width :] @ values
     return Block(
-        Norm.plain(width),
+        block.attention_norm.plain(),
         Linear(weight, bias),
         Linear(values.T @ block.attention_output.weight @ stream, block.attention_output.bias @ stream),
-        Norm.plain(width),
+        block.mlp_norm.plain(),
         reader(block.mlp_norm, block.mlp_input),
         Linear(block.mlp_output.weight @ stream, block.mlp_output.bias @ stream),
     )

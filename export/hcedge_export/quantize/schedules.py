@@ -36,7 +36,7 @@ def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample, limit
     The last memes are used, because such a tower is calibrated on the first hundred at most.
     """
     image, text = towers
-    if len(image.embedding.positions) < FEWEST_TOKENS:
+    if image.pooling or len(image.embedding.positions) < FEWEST_TOKENS:  # merging is guided by the class token
         return None
     memes = sample[-_MEMES:]
     reference = model.reference().backend
@@ -70,7 +70,7 @@ def _features(model: Model, tower: Tower, memes: Sample) -> Floats:
     with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
         path = save_graph(tower_graph(tower, CpuInt8Dialect), Path(folder) / "tower.onnx")
         backend = CpuBackend({tower.name: GraphFile(path, graph_signatures(model.backbone)[tower.name])})
-        if tower.causal:
+        if tower.name == "text":
             return encode_windows(backend, memes.windows)
         return np.concatenate([encode_frames(backend, frame[None]) for frame in progress(memes.pixels, "Merging")])
 

@@ -35,7 +35,7 @@ class Smoothing:
         return layer.reading(self.scale, self.shift)
 
     def after(self, norm: Norm) -> Norm:
-        return Norm(norm.gain / self.scale, self(norm.bias))
+        return Norm(norm.gain / self.scale, self(norm.bias), norm.epsilon)
 
 
 def smooth_block(block: Block, inputs: Mapping[str, Tensor]) -> tuple[Block, dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""Running a described tower in PyTorch, with a hand on every linear layer."""
+"""The forward pass of a described tower in PyTorch. A callback can observe or replace every large linear layer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,17 @@ from torch.nn import functional
 
 from hcedge.arrays import Pixels, Tokens
 from hcedge.inference.towers import text_rows
-from hcedge_export.towers.description import PIXEL_CENTRE, PIXEL_STEP, Block, Linear, PatchEmbedding, Tower
+from hcedge_export.towers.description import (
+    PIXEL_CENTRE,
+    PIXEL_STEP,
+    Activation,
+    AttentionPooling,
+    Block,
+    Linear,
+    PatchEmbedding,
+    Tower,
+    activate,
+)
 
 Apply = Callable[[str, Linear, Tensor], Tensor]
 """Gives a layer's output, from its name in `LAYERS`, the layer and its input."""
@@ -23,7 +33,7 @@ _IMAGE_TOKENS = 16_000
 
 @dataclass(frozen=True)
 class Sample:
-    """Tower inputs, one frame and one window for each meme."""
+    """Tower inputs, with one frame and one window for each meme."""
 
     pixels: Pixels
     windows: Sequence[Tokens]
@@ -35,26 +45,29 @@ class Sample:
         return Sample(self.pixels[rows], self.windows[rows])
 
     def bounded_for(self, tower: Tower) -> "Sample":
-        return self if tower.causal else self[: _IMAGE_TOKENS // len(tower.embedding.positions)]
+        """As many of the first memes as calibrating this tower needs."""
+        return self if tower.name == "text" else self[: _IMAGE_TOKENS // len(tower.embedding.positions)]
 
     def graph_inputs(self, tower: Tower) -> list[Mapping[str, NDArray[Any]]]:
-        """One meme at a time, so that padding stays out of any statistics."""
+        """The tower's graph inputs for one meme at a time, so that a batch's padding stays out of any statistics."""
         memes = self.bounded_for(tower)
-        if tower.causal:
+        if tower.name == "text":
             return [{name: np.array(rows) for name, rows in text_rows([window]).items()} for window in memes.windows]
         return [{"pixels": frame[None]} for frame in memes.pixels]
 
 
 @dataclass(frozen=True)
 class Stream:
-    x: Tensor  # [tokens of all memes, width]: padding never enters
+    """The residual stream of several memes, with their tokens laid end to end."""
+
+    x: Tensor  # [tokens of all memes, width]
     lengths: list[int]
 
 
 def cut_patches(embedding: PatchEmbedding, sample: Sample) -> Tensor:
-    """[memes, patches, patch rows * patch columns * 3]"""
-    patch, grid = embedding.patch_size, embedding.image_size // embedding.patch_size
-    x = (torch.tensor(sample.pixels) - PIXEL_CENTRE) * PIXEL_STEP
+    """The scaled pixels as [memes, patches, patch rows * patch columns * 3]."""
+    patch, grid = embedding.patch_size, embedding.grid
+    x = (torch.tensor(sample.pixels[:, : grid * patch, : grid * patch]) - PIXEL_CENTRE) * PIXEL_STEP
     return x.reshape(-1, grid, patch, grid, patch * 3).transpose(2, 3).reshape(len(x), grid**2, -1)
 
 
@@ -62,7 +75,8 @@ def embed(tower: Tower, sample: Sample, device: torch.device) -> Stream:
     embedding = tower.embedding
     if isinstance(embedding, PatchEmbedding):
         x = cut_patches(embedding, sample) @ embedding.projection
-        x = embedding.norm(functional.pad(x, (0, 0, 1, 0)) + embedding.positions)
+        x = functional.pad(x, (0, 0, int(embedding.class_token), 0)) + embedding.positions
+        x = embedding.norm(x) if embedding.norm else x
         x = embedding.rotation(x) if embedding.rotation else x
         return Stream(x.flatten(0, 1).to(device), [len(embedding.positions)] * len(x))
     rows = [embedding.table[window] + embedding.positions[: len(window)] for window in sample.windows]
@@ -75,24 +89,21 @@ def run_block(tower: Tower, block: Block, stream: Stream, apply: Apply) -> Strea
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=tower.causal, scale=1.0)
         return mixed[0].transpose(0, 1).flatten(1)
 
-    def activate(x: Tensor) -> Tensor:
-        return x * (1.702 * x).sigmoid() if tower.quick_gelu else functional.gelu(x)
-
     qkv = apply("qkv", block.qkv, block.attention_norm(stream.x))
     mixed = torch.cat([attend(meme) for meme in qkv.split(stream.lengths)])
     x = stream.x + apply("attention_output", block.attention_output, mixed)
     normed = block.mlp_norm(x)
-    hidden = activate(apply("mlp_input", block.mlp_input, normed))
+    hidden = activate(apply("mlp_input", block.mlp_input, normed), tower.activation)
     if block.hidden_gain is not None:
         hidden = hidden * block.hidden_gain.to(x.device)
     x = x + apply("mlp_output", block.mlp_output, hidden)
     if block.outliers:
-        x = x + block.outliers[1](activate(block.outliers[0](normed)))
+        x = x + block.outliers[1](activate(block.outliers[0](normed), tower.activation))
     return replace(stream, x=x)
 
 
 def run_tower(tower: Tower, sample: Sample, device: torch.device, apply: Apply | None = None) -> Tensor:
-    """The features. `apply` gets each layer's full name, as in `Tower.layers`."""
+    """The features [memes, width]. `apply` gets each layer's full name, as in `Tower.layers`."""
     stream = embed(tower, sample, device)
     for index, block in enumerate(tower.blocks):
 
@@ -100,6 +111,15 @@ def run_tower(tower: Tower, sample: Sample, device: torch.device, apply: Apply |
             return apply(f"{tower.name}.{index}.{name}", layer, x) if apply else layer(x)
 
         stream = run_block(tower, block, stream, named)
-    pooled = torch.stack([meme[-1 if tower.causal else 0] for meme in stream.x.split(stream.lengths)])
-    features = tower.final_norm(pooled)
+    memes = stream.x.split(stream.lengths)
+    if tower.pooling:
+        return _pool(tower.pooling, tower.final_norm(torch.stack(memes)), tower.activation)
+    features = tower.final_norm(torch.stack([meme[-1 if tower.name == "text" else 0] for meme in memes]))
     return tower.unrotation(features) if tower.unrotation else features
+
+
+def _pool(pooling: AttentionPooling, tokens: Tensor, activation: Activation) -> Tensor:
+    weights = (tokens @ pooling.logits.to(tokens.device)).softmax(dim=1)  # [memes, tokens, heads]
+    averages = weights.transpose(1, 2) @ tokens  # [memes, heads, width]
+    x = pooling.output(torch.einsum("mhw,hwv->mhv", averages, pooling.values.to(tokens.device)).flatten(1))
+    return x + pooling.mlp_output(activate(pooling.mlp_input(pooling.mlp_norm(x)), activation))

@@ -10,7 +10,8 @@ from PIL import Image
 from hcedge import Manifest
 from hcedge.inference.towers import encode_frames, encode_windows
 from hcedge_export import ModelError, load_model
-from hcedge_export.model.backbone import load_backbone, named_architecture
+from hcedge_export.model.architecture import named_architecture
+from hcedge_export.model.backbone import load_backbone
 from hcedge_export.model.reference import TorchBackend, best_device
 
 OPEN_CLIP_TOKENIZER = open_clip.SimpleTokenizer()
@@ -53,7 +54,9 @@ def test_standard_vits_are_accepted(name):
     ("name", "tag", "cause"),
     [
         ("RN50", None, "not a standard CLIP ViT"),
-        ("ViT-B-16-SigLIP", "webli", "not a standard CLIP ViT"),
+        ("ViT-B-16-SigLIP2-naflex", None, "SigLIP of fixed resolution"),
+        ("nllb-clip-base-siglip", None, "not a standard CLIP ViT"),
+        ("ViT-B-16-SigLIP", "openai", "no weights .openai.*webli"),
         ("coca_ViT-B-32", None, "not a standard CLIP ViT"),
         ("ViT-B-33", None, "Try .*ViT-B-32"),
         ("ViT-H-14", None, "no weights 'openai'.*laion2b"),
