@@ -124,7 +124,11 @@ def _device(max_batch: int | None, workspace_megabytes: int | None, **values: An
 
 
 _ENGINE_OPTIONS = {
-    "max_batch": _option("--max-batch", "TensorRT: the most memes in one run. By default, 8.", type=COUNT),
+    "max_batch": _option(
+        "--max-batch",
+        "The most memes in one GPU run. By default it follows the GPU's memory, from 8 to 128.",
+        type=COUNT,
+    ),
     "workspace_megabytes": _option("--workspace", "TensorRT: MB for tactics. By default, 1024.", type=COUNT),
 }
 

@@ -67,7 +67,7 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
 @click.option("-o", "--output", type=options.NEW, required=True, help="The model folder to write.")
 @click.option("--val", type=options.EXISTING, help="Memes for calibrating scores. By default, a fifth of TRAIN.")
 @click.option("--backbone", default="ViT-L-14", show_default=True, help="An open_clip name or folder.")
-@click.option("--pretrained", help="An open_clip tag or a weights file. By default, OpenAI's weights.")
+@click.option("--pretrained", help="An open_clip tag or a weights file. By default openai, or webli for SigLIP.")
 @click.option("--fusion", type=click.Choice(options.FUSIONS), default="align", show_default=True)
 @click.option("--dim", type=options.COUNT, help="The head's width. By default 1024, and 32 for the cross fusions.")
 @click.option("--projection-layers", type=options.COUNT, default=1, show_default=True)

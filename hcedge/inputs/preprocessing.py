@@ -14,7 +14,7 @@ from hcedge.backends import Backend
 from hcedge.bundle.index import Bundle, Variant
 from hcedge.bundle.settings import Preprocessing
 from hcedge.errors import HcedgeError, InferenceError, InputError
-from hcedge.inputs import captions, images, ocr, resizing, tokens
+from hcedge.inputs import images, ocr, resizing, tokens
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
 
@@ -105,9 +105,7 @@ class Preprocessor:
             raise TypeError(f"a caption is a str, not {type(caption).__name__}")
         self.limits.check(caption_characters=len(caption))
         with _blamed_on_the_meme():
-            cleaned = captions.clean(caption, repair=self.settings.repair_captions)
-            windows = tokens.windows(cleaned, self.tokenizer, self.settings.context_length)
-            return windows[:1] if self.settings.long_captions == "truncate" else windows
+            return tokens.caption_windows(caption, self.tokenizer, self.settings)
 
     def _pictures(self, frame: Image.Image) -> list[Pixels]:
         return [resizing.squash(frame, self.settings.image_size, fast=self.fast_resize)]

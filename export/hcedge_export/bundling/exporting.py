@@ -33,7 +33,6 @@ from hcedge_export.errors import ExportError, GateError
 from hcedge_export.graphs.builder import weights_path
 from hcedge_export.model.loading import ModelSource, load_model
 from hcedge_export.model.reference import Model, best_device
-from hcedge_export.model.tokenizer import clip_tokenizer
 from hcedge_export.model.upstream import Assumptions
 from hcedge_export.quantize.calibration import quantize_tower
 from hcedge_export.towers.description import describe_towers
@@ -215,7 +214,7 @@ def _write_index(gate: Gate, attempts: Sequence[Attempt], problems: Sequence[str
         (folder / SHARED_HEAD).unlink(missing_ok=True)
         weights_path(folder / SHARED_HEAD).unlink(missing_ok=True)
     tokenizer = folder / "tokenizer.json"
-    tokenizer.write_text(clip_tokenizer().to_str(), encoding="utf-8")
+    tokenizer.write_text(model.backbone.tokenizer.to_str(), encoding="utf-8")
     np.savez_compressed(probes := folder / "probes.npz", **gate.probes)  # type: ignore[arg-type]
     index = Bundle(
         FORMAT_VERSION,
