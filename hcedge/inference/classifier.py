@@ -1,12 +1,21 @@
-"""A bundle, loaded on a device."""
+"""The classifier: a bundle that is loaded on a device, with its thresholds and known memes."""
 
 import os
 from pathlib import Path
 
+import numpy as np
+
+from hcedge.arrays import Floats
 from hcedge.backends import EngineOptions
 from hcedge.backends.devices import Request, open_backend
+from hcedge.bundle.baseline import unit_length
 from hcedge.bundle.index import Bundle
+from hcedge.host.progress import log
+from hcedge.inference.decisions import Decider, Threshold, threshold_note, variant_fingerprint, with_threshold
+from hcedge.inference.known import Decision, KnownMemes, Space, forget
+from hcedge.inference.prediction import unless_failed
 from hcedge.inference.predictor import Predictor
+from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.preprocessing import Preprocessor
 
@@ -19,6 +28,9 @@ class Classifier(Predictor):
         device: "tensorrt[:N]", "cuda[:N]", "cpu", or "auto" for the first of these that is present.
         precision: "fp32", "fp16", "int8", or "auto": FP16 on a GPU and INT8 on the CPU.
         threads: CPU threads. By default, as many as the process may use.
+        threshold: The score from which a meme is flagged, in place of the bundle's. A number applies to every main
+            output, and a mapping sets outputs by name.
+        known: The file of known memes, whose decisions override the model. It is created if it is missing.
         limits: Bounds on one meme's size.
         target: "nvidia" runs the GPU's graphs even on the CPU, to check them there.
         engine_options: The largest batch and the workspace of TensorRT engines.
@@ -32,6 +44,8 @@ class Classifier(Predictor):
         precision: str = "auto",
         threads: int | None = None,
         *,
+        threshold: Threshold | None = None,
+        known: str | os.PathLike[str] | None = None,
         limits: Limits | None = None,
         target: str = "auto",
         engine_options: EngineOptions | None = None,
@@ -39,14 +53,60 @@ class Classifier(Predictor):
     ) -> None:
         if threads is not None and threads < 1:
             raise ValueError("threads must be at least 1")
-        folder = Path(bundle)
+        folder, limits = Path(bundle), limits or Limits()
         self.bundle = Bundle.read(folder)
-        tokenizer = self.bundle.load_tokenizer(folder)
+        outputs = with_threshold(self.bundle.outputs, threshold)
+        self.known = None if known is None else _open_known(known, folder, self.bundle)
         request = Request(folder, self.bundle, precision, target, threads, engine_options or EngineOptions(), bulk)
         self.device, variant, backend = open_backend(request, device)
-        preprocessor = Preprocessor(
-            self.bundle.preprocessing, tokenizer, limits or Limits(), threads, variant.reduced_decoding
-        )
+        preprocessor = Preprocessor.for_variant(folder, self.bundle, variant, backend, limits, threads)
         self.precision = variant.precision
         self.tolerances = variant.parity.tolerances
-        super().__init__(variant.name, preprocessor, backend, self.bundle.outputs, self.bundle.model.fingerprint)
+        self.threshold_note = threshold_note(outputs, variant)
+        """A warning if the threshold is not the one that the bundle's figures were taken at, and otherwise None."""
+        if self.threshold_note:
+            log.warning("%s", self.threshold_note)
+        super().__init__(
+            variant.name, preprocessor, backend, outputs, variant_fingerprint(self.bundle, variant, limits)
+        )
+        self.decider = Decider(outputs, self.identity, self.known)
+
+    def remember(
+        self, image: ImageSource, caption: str | None = None, *, label: int, id: str | int | None = None
+    ) -> str:
+        """Block (label 1) or allow (label 0) a meme from the next call on, in every process that uses the file.
+
+        The id is returned once the decision is on the disk. By default it is derived from the meme.
+        """
+        known = self.require_known()
+        views = self.preprocessor.prepare(image, caption)
+        (inference,) = self.infer_batch([views])
+        unless_failed(inference.prediction)
+        assert inference.features is not None
+        return known.remember([Decision(label, views, inference.features, id)])[0]
+
+    def forget(self, *ids: str | int) -> list[str]:
+        """Remove the decisions with these ids, and return the ids that were there."""
+        return forget(ids, self.require_known().path)
+
+    def require_known(self) -> KnownMemes:
+        """Return the file of known memes, or raise a `ValueError` if this classifier has none."""
+        if self.known is None:
+            raise ValueError("this classifier has no file of known memes: create it with known=FILE")
+        return self.known
+
+
+def _open_known(path: str | os.PathLike[str], folder: Path, bundle: Bundle) -> KnownMemes:
+    space = Space(bundle.model.backbone, bundle.model.towers_fingerprint, _common_direction(folder, bundle))
+    known = KnownMemes(path, space)
+    if known.created:
+        log.warning("There was no file of known memes at %s, so an empty one was created", path)
+    return known
+
+
+def _common_direction(folder: Path, bundle: Bundle) -> Floats:
+    """Return the direction of the export memes' mean features, or of the probes' for a bundle without a baseline."""
+    if (baseline := getattr(bundle, "baseline", None)) is not None:
+        return unit_length(np.array(baseline.image.mean, np.float32))
+    with np.load(bundle.probes.verify(folder), allow_pickle=False) as probes:
+        return unit_length(unit_length(probes[bundle.variants[0].graphs["image"].probes["features"]]).mean(axis=0))

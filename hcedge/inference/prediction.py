@@ -1,6 +1,7 @@
 """What a model says about one meme. The JSON, CSV, Parquet and OpenAPI forms all derive from `Prediction`."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -8,6 +9,15 @@ from msgspec import Meta
 from hcedge.errors import HcedgeError, InputError
 
 _PER_OUTPUT = {"per_output": True}
+
+
+@dataclass(frozen=True)
+class Match:
+    """The remembered meme whose decision set the label."""
+
+    id: Annotated[str, Meta(description="The id that the meme was remembered under.")]
+    label: Annotated[int, Meta(ge=0, le=1, description="1 if it was blocked, and 0 if it was allowed.")]
+    similarity: Annotated[float, Meta(ge=-1, le=1, description="The cosine between the two pictures' features.")]
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +32,8 @@ class Prediction:
     frame: Annotated[int, Meta(description="The frame that gave the score, counted from 0.")]
     window: Annotated[int, Meta(description="The caption window that gave the score, counted from 0.")]
     text: Annotated[str | None, Meta(description="The caption that OCR read, if none was given.")]
+    match: Annotated[Match | None, Meta(description="The known meme that set the label, if there is one.")]
+    model: Annotated[str, Meta(description="The identity of the weights, graphs, thresholds and settings.")]
 
     @property
     def error(self) -> str | None:
@@ -30,7 +42,8 @@ class Prediction:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as `hcedge predict` writes it."""
-        return {name: value for name in field_names(len(self.scores)) if (value := getattr(self, name)) is not None}
+        values = {name: value for name in field_names(len(self.scores)) if (value := getattr(self, name)) is not None}
+        return values if self.match is None else values | {"match": asdict(self.match)}
 
     def __repr__(self) -> str:
         return f"Prediction({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
@@ -58,13 +71,14 @@ class FailedPrediction(Prediction):
         return isinstance(other, Prediction) and other.error == self.error
 
 
-def field_names(outputs: int) -> list[str]:
+@cache
+def field_names(outputs: int) -> tuple[str, ...]:
     """Return the fields that are written for a model with this many outputs."""
-    return [
+    return tuple(
         name
         for name, declared in Prediction.__dataclass_fields__.items()
         if outputs > 1 or declared.metadata != _PER_OUTPUT
-    ]
+    )
 
 
 def unless_failed(prediction: Prediction) -> Prediction:

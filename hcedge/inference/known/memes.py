@@ -1,0 +1,193 @@
+"""Remembering, finding and forgetting memes."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hcedge.arrays import Floats
+from hcedge.bundle.baseline import unit_length
+from hcedge.errors import InputError, KnownError
+from hcedge.inference.known import matching
+from hcedge.inference.known.record import Entry, Record, Space, create, transaction
+from hcedge.inference.known.signature import Caption, Signature, directions, sketch
+from hcedge.inference.prediction import Match
+from hcedge.inference.towers import Features
+from hcedge.inputs import captions
+from hcedge.inputs.preprocessing import Views
+
+if TYPE_CHECKING:
+    from hcedge.inference.known.index import Index
+
+MAX_ID_CHARACTERS = 1024
+
+_ALLOWED, _BLOCKED = 0, 1
+_DEFAULT_ID_BYTES = 8
+_SIMILARITY_DECIMALS = 4
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A moderator's decision about a meme that has been through the towers."""
+
+    label: int
+    """1 blocks the meme and 0 allows it."""
+    views: Views
+    features: Features
+    id: str | int | None = None
+    """The name that matches report and that `forget` takes. By default it is derived from the meme."""
+
+    def __post_init__(self) -> None:
+        if self.label not in (_ALLOWED, _BLOCKED):
+            raise InputError(f"a label is 1 to block a meme or 0 to allow it, not {self.label!r}")
+        if self.id is not None and not 0 < len(_id_text(self.id)) <= MAX_ID_CHARACTERS:
+            raise InputError(f"an id has from 1 to {MAX_ID_CHARACTERS} characters")
+
+
+@dataclass(frozen=True)
+class Neighbour(Match):
+    """A known meme that is near another, and need not match it."""
+
+    shared_words: float
+    """The share of its caption's letter trigrams that the other meme has too."""
+
+
+class KnownMemes:
+    """A file of known memes. Any number of threads and processes may share it, and each call sees the latest writes.
+
+    Args:
+        path: The file, which is created if it is missing.
+        space: The towers that compute the features. An existing file must have been made with the same ones.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], space: Space) -> None:
+        self.path = Path(path).absolute()
+        self._space = space
+        self._index: Index
+        self._indexed = 0
+        self.created = create(self.path, space)
+        with transaction(self.path) as record:
+            self._catch_up(record)
+
+    def __len__(self) -> int:
+        with transaction(self.path) as record:
+            return record.count()
+
+    def __bool__(self) -> bool:
+        """An empty file is still a file, and asking must not cost a count of its rows."""
+        return True
+
+    def remember(self, decisions: Iterable[Decision]) -> list[str]:
+        """Record the decisions in one transaction, and return their ids once they are on the disk."""
+        ids = []
+        with transaction(self.path, write=True) as record:
+            self._catch_up(record)
+            for decision in decisions:
+                signature = _signature(decision.views, decision.features)
+                code = self._index.code(signature)
+                ids.append(_default_id(signature) if decision.id is None else _id_text(decision.id))
+                pixels = sketch(decision.views.pixels) if decision.label == _ALLOWED else None
+                record.add(Entry(ids[-1], int(decision.label), signature, pixels), code)
+        return ids
+
+    def match(self, memes: Sequence[Views], features: Sequence[Features]) -> list[Match | None]:
+        """For each meme, return the last decision that applies to it."""
+        signatures = list(map(_signature, memes, features))
+        with transaction(self.path) as record:
+            self._catch_up(record)
+            shortlists = [self._shortlist(record, signature) for signature in signatures]
+            common = self._space.common
+        return [_last_match(*meme, common) for meme in zip(memes, signatures, shortlists, strict=True)]
+
+    def nearest(self, views: Views, features: Features, count: int) -> list[Neighbour]:
+        """Return the known memes that are most like this one in picture and words, whether they match or not."""
+        signature = _signature(views, features)
+        with transaction(self.path) as record:
+            self._catch_up(record)
+            entries, common = self._shortlist(record, signature), self._space.common
+        neighbours = [
+            Neighbour(
+                entry.id, entry.label, similarity, matching.shared_words(entry.signature.caption, signature.caption)
+            )
+            for entry, similarity in zip(entries, _similarities(signature, entries, common), strict=True)
+        ]
+        return sorted(neighbours, key=lambda found: found.similarity + found.shared_words, reverse=True)[:count]
+
+    def _catch_up(self, record: Record) -> None:
+        """Index what has been written since the last call. An open record keeps other threads out."""
+        from hcedge.inference.known.index import Index  # `forget` and `snapshot` do not need to load Faiss.
+
+        space, last = record.space(), record.last_number()
+        if space.towers != self._space.towers:
+            raise KnownError(
+                f"{self.path} was made with another backbone ({space.backbone}, weights {space.towers[:8]}) than this "
+                f"bundle's ({self._space.backbone}, weights {self._space.towers[:8]}), and their features cannot be "
+                "compared. Run `hcedge remember` on the memes again, into a new file"
+            )
+        if space.uuid != self._space.uuid or last < self._indexed:  # The file is new to us, or an older copy.
+            self._space, self._index, self._indexed = space, Index(space.common), 0
+        if last > self._indexed:
+            for rows in record.codes_after(self._indexed):
+                self._index.add(rows)
+            self._indexed = last
+
+    def _shortlist(self, record: Record, signature: Signature) -> list[Entry]:
+        """Return the entries to compare, latest first. A forgotten entry leaves the index when it first turns up."""
+        code = self._index.code(signature)
+        while True:
+            numbers = self._index.shortlist(code)
+            entries = record.entries(list(numbers), len(self._space.common))
+            forgotten = numbers - {entry.number for entry in entries}
+            if not forgotten:
+                return sorted(entries, key=lambda entry: entry.number, reverse=True)
+            self._index.remove(list(forgotten))
+
+
+def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) -> list[str]:
+    """Remove the decisions with these ids from a file of known memes, and return the ids that were there."""
+    names = map(_id_text, [ids] if isinstance(ids, str | int) else ids)
+    with transaction(Path(known), write=True) as record:
+        return [name for name in names if record.remove(name)]
+
+
+def _signature(views: Views, features: Features) -> Signature:
+    caption = Caption(captions.clean(views.caption, repair=True), read=views.ocr_text is not None)
+    return Signature(unit_length(features.image), caption)
+
+
+def _similarities(signature: Signature, entries: Sequence[Entry], common: Floats) -> list[float]:
+    """Return the highest cosine between any of the meme's views and any of each entry's."""
+    if not entries:
+        return []
+    known = [entry.signature.features for entry in entries]
+    cosines = (directions(np.concatenate(known), common) @ directions(signature.features, common).T).max(axis=1)
+    starts = np.cumsum([0, *map(len, known[:-1])])
+    return list(np.maximum.reduceat(cosines, starts).clip(-1, 1).tolist())
+
+
+def _last_match(views: Views, signature: Signature, entries: Sequence[Entry], common: Floats) -> Match | None:
+    pixels = cache(lambda: sketch(views.pixels))
+    for entry, similarity in zip(entries, _similarities(signature, entries, common), strict=True):
+        known = entry.signature.caption
+        if entry.sketch is None:
+            matches = matching.is_copy(similarity, known, signature.caption)
+        else:
+            matches = matching.is_unchanged(entry.sketch, pixels(), known, signature.caption)
+        if matches:
+            return Match(entry.id, entry.label, round(similarity, _SIMILARITY_DECIMALS))
+    return None
+
+
+def _id_text(name: str | int) -> str:
+    """SQLite refuses lone surrogates, which a file's name can hold."""
+    return str(name).encode(errors="backslashreplace").decode()
+
+
+def _default_id(signature: Signature) -> str:
+    content = signature.features.tobytes() + signature.caption.text.encode()
+    return hashlib.blake2b(content, digest_size=_DEFAULT_ID_BYTES).hexdigest()

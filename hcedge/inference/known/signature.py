@@ -1,0 +1,89 @@
+"""What is compared when memes are matched. All of it comes from work that scoring a meme does anyway."""
+
+import hashlib
+import unicodedata
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from PIL import Image
+
+from hcedge.arrays import Floats, Pixels
+from hcedge.bundle.baseline import unit_length
+
+_REGIONS_PER_SIDE = 7
+_CELLS_PER_REGION_SIDE = 8
+_PROJECTIONS_PER_REGION = 16
+SKETCH_SHAPE = (_REGIONS_PER_SIDE**2, _PROJECTIONS_PER_REGION)
+
+_LETTER_CATEGORIES = ("L", "M", "N", "So")  # These are letters, their marks, digits and emoji.
+
+
+@dataclass(frozen=True)
+class Caption:
+    """A cleaned caption, in the forms that survive OCR's mistakes with spaces, punctuation and line order."""
+
+    text: str
+    read: bool
+    """Whether OCR read it from the picture."""
+
+    @cached_property
+    def words(self) -> list[str]:
+        return "".join(filter(_is_letter_or_space, self.text.casefold())).split()
+
+    @cached_property
+    def letters(self) -> str:
+        return "".join(self.words)
+
+    @cached_property
+    def trigrams(self) -> set[str]:
+        return trigrams(self.letters)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One meme, as it is matched."""
+
+    features: Floats
+    """The image tower's features [views, width], each row scaled to length 1."""
+    caption: Caption
+
+
+def directions(features: Floats, common: Floats) -> Floats:
+    """Remove the unit vector `common`, which all memes share and which tells none apart, and scale to length 1."""
+    return unit_length(features - np.outer(features @ common, common))
+
+
+def trigrams(letters: str) -> set[str]:
+    """Every run of three letters. A shorter text is its own only trigram."""
+    return {letters[start : start + 3] for start in range(max(len(letters) - 2, 1))} - {""}
+
+
+def sketch(pixels: Pixels) -> Floats:
+    """A few random projections of each region of each view, as [views, regions, projections].
+
+    The features cannot prove that two pictures are the same, because a small added word moves them less than INT8
+    does. Random projections keep distances (Johnson and Lindenstrauss), so a sketch shows whether any one region has
+    changed. It keeps 16 numbers for a region of about 3,000, which is too little to give the picture back.
+    """
+    regions, cells = _REGIONS_PER_SIDE, _CELLS_PER_REGION_SIDE
+    small = [Image.fromarray(view).resize((regions * cells,) * 2, Image.Resampling.BOX) for view in pixels]
+    grid = np.array(small, np.float32).reshape(len(pixels), regions, cells, regions, cells, 3)
+    values = grid.swapaxes(2, 3).reshape(len(pixels), regions**2, -1)
+    projected: Floats = values @ random_signs(values.shape[2], _PROJECTIONS_PER_REGION) / values.shape[2] ** 0.5
+    return projected
+
+
+@cache
+def random_signs(rows: int, columns: int) -> Floats:
+    """A fixed matrix of -1 and 1. It comes from a hash function, because NumPy's random streams may change."""
+    return signs(hashlib.shake_128(b"hcedge known memes").digest(rows * columns // 8), columns)
+
+
+def signs(bits: bytes, columns: int) -> Floats:
+    """Read bits as rows of -1 and 1."""
+    return np.unpackbits(np.frombuffer(bits, np.uint8)).reshape(-1, columns).astype(np.float32) * 2 - 1
+
+
+def _is_letter_or_space(character: str) -> bool:
+    return character.isalnum() or character.isspace() or unicodedata.category(character).startswith(_LETTER_CATEGORIES)
