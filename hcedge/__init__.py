@@ -15,9 +15,11 @@ from hcedge.errors import (
     HcedgeError,
     InferenceError,
     InputError,
+    KnownError,
     ManifestError,
     MissingExtraError,
     OverloadedError,
+    UnreadTextError,
 )
 from hcedge.version import __version__ as __version__
 
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from hcedge.evaluation.accuracy import evaluate
     from hcedge.inference.asynchronous import AsyncClassifier
     from hcedge.inference.classifier import Classifier
-    from hcedge.inference.prediction import Prediction
+    from hcedge.inference.known import forget
+    from hcedge.inference.prediction import Match, Prediction
     from hcedge.inputs.limits import Limits
     from hcedge.manifests import Columns, Manifest
     from hcedge.results.writing import write_results
@@ -46,14 +49,18 @@ __all__ = [
     "HcedgeError",
     "InferenceError",
     "InputError",
+    "KnownError",
     "Limits",
     "Manifest",
     "ManifestError",
+    "Match",
     "MissingExtraError",
     "OverloadedError",
     "Prediction",
+    "UnreadTextError",
     "build",
     "evaluate",
+    "forget",
     "write_results",
 ]
 
@@ -66,6 +73,8 @@ _MODULES = {
     "build": "backends.building",
     "Limits": "inputs.limits",
     "Manifest": "manifests",
+    "Match": "inference.prediction",
+    "forget": "inference.known",
     "Prediction": "inference.prediction",
     "evaluate": "evaluation.accuracy",
     "write_results": "results.writing",

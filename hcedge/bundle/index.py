@@ -9,6 +9,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from hcedge.bundle import format1
+from hcedge.bundle.baseline import Baseline
 from hcedge.bundle.documents import read_document
 from hcedge.bundle.files import INDEX, File, verify_all
 from hcedge.bundle.graphs import Graph, GraphFile
@@ -85,6 +86,8 @@ class Bundle(msgspec.Struct, frozen=True):
     tokenizer: File
     probes: File
     variants: Annotated[tuple[Variant, ...], msgspec.Meta(min_length=1)]
+    baseline: Baseline | None = None
+    """Aggregates of the gate's memes, which drift is measured from."""
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Bundle":

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @click.option("--submission", type=options.NEW, metavar="FILE.csv", help="Also write the challenge's id,proba,label.")
 @options.as_json
 @options.page
+@options.decisions
 @options.device
 @options.columns
 @options.limits

@@ -144,6 +144,18 @@ device = _group(
     **_ENGINE_OPTIONS,
 )
 
+decisions = _group(
+    "decisions",
+    given,
+    threshold=_option(
+        "--threshold",
+        "Flag from this score on, in place of the stored threshold.",
+        type=click.FloatRange(0, 1),
+        metavar="X",
+    ),
+    known=_option("--known", "A file of known memes, which `hcedge remember` writes.", type=EXISTING, metavar="FILE"),
+)
+
 checkpoint = _group(
     "checkpoint",
     given,
@@ -188,12 +200,20 @@ page = _group(
 )
 
 threshold = click.option(
-    "--threshold", metavar="X|f1|precision=X|fpr=X", help="Flag from this score on, or choose it on labelled memes."
+    "--threshold",
+    metavar="X|TARGET",
+    help="Flag from this score on, or choose the score on labelled memes for a target: f1, precision=X, recall=X, fpr=X or flag_rate=X.",
 )
 long_captions = click.option(
     "--long-captions",
     type=click.Choice(["windows", "truncate"]),
     help="Past 77 tokens, score overlapping windows (the default), or cut as upstream does.",
 )
+find_views = click.option(
+    "--find-views/--no-find-views",
+    default=None,
+    help="Trim margins and find the picture inside a screenshot. It is on for models that `train` writes.",
+)
+threads = click.option("--threads", type=COUNT, help="CPU threads. By default, as many as this process may use.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")

@@ -16,21 +16,29 @@ if TYPE_CHECKING:
 
 
 def open_predictor(
-    path: Path, device: dict[str, Any], checkpoint: dict[str, Any], long_captions: LongCaptions | None, limits: Limits
+    path: Path,
+    device: dict[str, Any],
+    checkpoint: dict[str, Any],
+    long_captions: LongCaptions | None,
+    limits: Limits,
+    decisions: dict[str, Any] | None = None,
 ) -> Predictor:
     """A bundle's classifier, or a model's PyTorch reference."""
     from hcedge.bundle.index import is_model
     from hcedge.inference.classifier import Classifier
 
+    decisions = decisions or {}
     if not is_model(path):
         if checkpoint or long_captions:
             raise click.UsageError("A bundle records its own settings: give model options to `hcedge export`.")
-        return Classifier(path, **device, limits=limits)
+        return Classifier(path, **device, **decisions, limits=limits)
     if device.get("precision", "auto") not in ("auto", "fp32"):
         raise click.UsageError("A model runs as the FP32 reference: `hcedge export` makes the other precisions.")
+    if "known" in decisions:
+        raise click.UsageError("--known needs a bundle. Make one from this model with `hcedge export`.")
     from hcedge_export import Assumptions, load_model
 
-    model = load_model(path, Assumptions(**checkpoint)).adjusted(long_captions=long_captions)
+    model = load_model(path, Assumptions(**checkpoint)).adjusted(decisions.get("threshold"), long_captions)
     return model.reference(limits, device.get("device", "auto"), device.get("threads"))
 
 

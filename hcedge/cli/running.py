@@ -23,12 +23,16 @@ def info(bundle: Path | None) -> None:
     from hcedge.backends.survey import survey
     from hcedge.bundle.index import Bundle
     from hcedge.cli import reports
+    from hcedge.host.progress import log
+    from hcedge.inference.decisions import threshold_note
 
     index = Bundle.read(bundle) if bundle else None
     reports.print_sections([("hcedge", __version__), *((name, str(support)) for name, support in survey())])
     if bundle and index:
         click.echo()
         reports.print_bundle(index)
+        if note := threshold_note(index.outputs, index.variants[0]):
+            log.warning(note)
         index.verify(bundle)
         click.echo("\nEvery file matches its checksum.")
 

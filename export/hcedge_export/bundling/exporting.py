@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import hcedge
+from hcedge.bundle.baseline import Baseline, measure_baseline
 from hcedge.bundle.documents import write_document
 from hcedge.bundle.files import INDEX, File
 from hcedge.bundle.index import FORMAT_VERSION, Bundle, Origin
@@ -233,6 +234,16 @@ def _write_index(gate: Gate, attempts: Sequence[Attempt], problems: Sequence[str
         File.describe(folder, tokenizer),
         File.describe(folder, probes),
         variants,
+        _baseline(gate),
     )
     write_document(folder / INDEX, index)
     (folder / "README.md").write_text(model_card(index), encoding="utf-8")
+
+
+def _baseline(gate: Gate) -> Baseline | None:
+    """Summarise the gate's memes as the reference saw them. Generated probes say nothing about real traffic."""
+    if gate.selection.checked_on == "generated probes":
+        return None
+    table, thresholds = gate.expected, [output.threshold for output in main_outputs(gate.model.outputs)]
+    flagged = np.any(table.scores[table.scored, : len(thresholds)] >= thresholds, axis=1)
+    return measure_baseline(table.features["image"][table.scored], table.features["text"][table.scored], flagged)
