@@ -4,10 +4,14 @@ import math
 import os
 import platform
 import re
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+
+_core_limits: list[int] = []
 
 
 def cache_folder() -> Path:
@@ -22,11 +26,23 @@ def cpu_name() -> str:
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores in this process's affinity mask, or fewer if its container's quota is smaller."""
+    """Count the cores in this process's affinity mask, up to its container's quota and any `limited_cores`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
-        with suppress(OSError, ValueError):  # no such version, or no quota
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # These are cgroup v2 and v1.
+        with suppress(OSError, ValueError):  # The version is absent, or it sets no quota.
             quota, period = (int(word) for name in files for word in (cgroups / name).read_text().split())
             if quota > 0:
                 cores = min(cores, max(math.floor(quota / period), 1))
-    return cores
+    return min([cores, *_core_limits])
+
+
+@contextmanager
+def limited_cores(count: int | None) -> Iterator[None]:
+    """Make `usable_cores` give at most `count` in the whole process. None changes nothing."""
+    if count is not None and count < 1:
+        raise ValueError("threads must be at least 1")
+    _core_limits.append(limit := count or sys.maxsize)
+    try:
+        yield
+    finally:
+        _core_limits.remove(limit)

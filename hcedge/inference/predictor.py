@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import TracebackType
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ from hcedge.backends import Backend
 from hcedge.bundle.settings import Output
 from hcedge.errors import InputError
 from hcedge.host.workers import map_in_threads
-from hcedge.inference.decisions import decide, identity
+from hcedge.inference.decisions import Decider, identity
 from hcedge.inference.prediction import FailedPrediction, Prediction, unless_failed
 from hcedge.inference.towers import Features, encode_views, score_views
 from hcedge.inputs.images import ImageSource, read_file
@@ -48,6 +48,7 @@ class Predictor:
         self.preprocessor = preprocessor
         self.outputs = tuple(outputs)
         self.identity = identity(fingerprint, variant, outputs, preprocessor.settings)
+        self.decider = Decider(outputs, self.identity)
         self._backend: Backend | None = backend
         self._calls: set[object] = set()
 
@@ -78,13 +79,13 @@ class Predictor:
     def infer_batch(self, batch: Sequence[Pair | Views | FailedPrediction]) -> list[Inference]:
         """Score one batch on this thread. It may hold memes that are prepared, or the errors of those that failed."""
         with self._counted():
-            preprocessor = replace(self.preprocessor, threads=1) if self._is_busy() else self.preprocessor
+            preprocessor = self.preprocessor.single_threaded() if self._is_busy() else self.preprocessor
             prepared = [_prepare(preprocessor, *meme) if isinstance(meme, tuple) else meme for meme in batch]
             memes = [views for views in prepared if isinstance(views, Views)]
             backend = self.backend.single_threaded() if self._is_busy() else self.backend
             features = encode_views(backend, memes) if memes else []
-            results = zip(memes, features, score_views(backend, features), strict=True)
-        inferences = (Inference(decide(self.outputs, views, scores), encoded) for views, encoded, scores in results)
+            scores = score_views(backend, features)
+        inferences = map(Inference, self.decider.decide(memes, features, scores), features)
         return [Inference(views) if isinstance(views, FailedPrediction) else next(inferences) for views in prepared]
 
     def close(self) -> None:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from hcedge.host.machine import usable_cores
+from hcedge.host.machine import limited_cores, usable_cores
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,10 @@ def test_threads_respect_affinity_and_quota(tmp_path, monkeypatch, files, cores)
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+def test_a_limit_on_cores_holds_inside_its_block_only(monkeypatch, tmp_path):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    with limited_cores(3), limited_cores(None), limited_cores(5):
+        assert usable_cores(tmp_path) == 3
+    assert usable_cores(tmp_path) == 8
