@@ -13,11 +13,12 @@ from hcedge.bundle.index import Bundle
 from hcedge.host.progress import log
 from hcedge.inference.decisions import Decider, Threshold, threshold_note, variant_fingerprint, with_threshold
 from hcedge.inference.known import Decision, KnownMemes, Space, forget
-from hcedge.inference.prediction import unless_failed
+from hcedge.inference.prediction import Prediction, unless_failed
 from hcedge.inference.predictor import Predictor
+from hcedge.inference.towers import Features
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.preprocessing import Preprocessor
+from hcedge.inputs.preprocessing import Preprocessor, Views
 
 
 class Classifier(Predictor):
@@ -79,15 +80,22 @@ class Classifier(Predictor):
         The id is returned once the decision is on the disk. By default it is derived from the meme.
         """
         known = self.require_known()
-        views = self.preprocessor.prepare(image, caption)
-        (inference,) = self.infer_batch([views])
-        unless_failed(inference.prediction)
-        assert inference.features is not None
-        return known.remember([Decision(label, views, inference.features, id)])[0]
+        views, features, _ = self.examine(image, caption)
+        return known.remember([Decision(label, views, features, id)])[0]
 
     def forget(self, *ids: str | int) -> list[str]:
         """Remove the decisions with these ids, and return the ids that were there."""
         return forget(ids, self.require_known().path)
+
+    def examine(
+        self, image: ImageSource, caption: str | None, *, single_threaded: bool = False
+    ) -> tuple[Views, Features, Prediction]:
+        """Score one meme as `predict` does, and also return the towers' inputs and outputs."""
+        views = (self.preprocessor.single_threaded() if single_threaded else self.preprocessor).prepare(image, caption)
+        (inference,) = self.infer_batch([views])
+        prediction = unless_failed(inference.prediction)
+        assert inference.features is not None
+        return views, inference.features, prediction
 
     def require_known(self) -> KnownMemes:
         """Return the file of known memes, or raise a `ValueError` if this classifier has none."""
@@ -106,7 +114,7 @@ def _open_known(path: str | os.PathLike[str], folder: Path, bundle: Bundle) -> K
 
 def _common_direction(folder: Path, bundle: Bundle) -> Floats:
     """Return the direction of the export memes' mean features, or of the probes' for a bundle without a baseline."""
-    if (baseline := getattr(bundle, "baseline", None)) is not None:
-        return unit_length(np.array(baseline.image.mean, np.float32))
+    if bundle.baseline is not None:
+        return unit_length(np.array(bundle.baseline.image.mean, np.float32))
     with np.load(bundle.probes.verify(folder), allow_pickle=False) as probes:
         return unit_length(unit_length(probes[bundle.variants[0].graphs["image"].probes["features"]]).mean(axis=0))

@@ -131,7 +131,3 @@ def bundle_identity(
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:_IDENTITY_CHARACTERS]
-
-
-def decide(outputs: Sequence[Output], views: Views, scores: Floats) -> Prediction:
-    return Decider(outputs, "")._by_threshold(views, scores)

@@ -70,6 +70,7 @@ class KnownMemes:
         self._space = space
         self._index: Index
         self._indexed = 0
+        self._last_code: bytes | None = None
         self.created = create(self.path, space)
         with transaction(self.path) as record:
             self._catch_up(record)
@@ -129,12 +130,14 @@ class KnownMemes:
                 f"bundle's ({self._space.backbone}, weights {self._space.towers[:8]}), and their features cannot be "
                 "compared. Run `hcedge remember` on the memes again, into a new file"
             )
-        if space.uuid != self._space.uuid or last < self._indexed:  # The file is new to us, or an older copy.
+        # Another file may have taken the path: a new one, an older copy, or a copy that has had other writes.
+        diverged = last < self._indexed or record.code(self._indexed) not in (None, self._last_code)
+        if space.uuid != self._space.uuid or diverged:
             self._space, self._index, self._indexed = space, Index(space.common), 0
         if last > self._indexed:
             for rows in record.codes_after(self._indexed):
                 self._index.add(rows)
-            self._indexed = last
+            self._indexed, self._last_code = last, record.code(last)
 
     def _shortlist(self, record: Record, signature: Signature) -> list[Entry]:
         """Return the entries to compare, latest first. A forgotten entry leaves the index when it first turns up."""

@@ -101,6 +101,11 @@ class Record:
         """The number of the latest decision, even if that has been forgotten since."""
         return int(self._one("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0])
 
+    def code(self, number: int) -> bytes | None:
+        """The code of the decision with this number, if there is one."""
+        row = self._database.execute("SELECT code FROM decisions WHERE number = ?", (number,)).fetchone()
+        return None if row is None else bytes(row[0])
+
     def codes_after(self, number: int) -> Iterator[list[tuple[int, bytes]]]:
         """The numbers and codes of later decisions, in chunks."""
         rows = self._database.execute("SELECT number, code FROM decisions INDEXED BY codes WHERE number > ?", (number,))

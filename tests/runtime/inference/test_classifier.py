@@ -29,14 +29,18 @@ def test_the_public_names_are_pinned():
         "HcedgeError",
         "InferenceError",
         "InputError",
+        "KnownError",
         "Limits",
         "Manifest",
         "ManifestError",
+        "Match",
         "MissingExtraError",
         "OverloadedError",
         "Prediction",
+        "UnreadTextError",
         "build",
         "evaluate",
+        "forget",
         "write_results",
     ]
 
