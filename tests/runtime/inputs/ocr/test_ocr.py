@@ -2,12 +2,11 @@ import json
 import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from hcedge import InputError
-from hcedge.inputs import ocr
+from hcedge.inputs.ocr.boxes import Box, reading_order
 
 pytest.importorskip("rapidocr")
 
@@ -27,7 +26,6 @@ def words(text):
 def without_ocr(monkeypatch):
     def remove():
         monkeypatch.setitem(sys.modules, "rapidocr", None)
-        ocr._engine.cache_clear()
 
     return remove
 
@@ -43,10 +41,8 @@ def test_a_missing_caption_is_read_panel_by_panel(fp32):
 
 
 def test_word_boxes_read_along_their_line():
-    def box(x, y):
-        return [[x, y], [x + 100, y], [x + 100, y + 40], [x, y + 40]]
-
-    assert ocr.reading_order(np.array([box(105, 38), box(105, -3), box(0, 36), box(0, 0)])) == [3, 1, 2, 0]
+    boxes = [Box.upright(x, y, 100, 40) for x, y in [(105, 38), (105, -3), (0, 36), (0, 0)]]
+    assert reading_order(boxes) == [3, 1, 2, 0]
 
 
 @pytest.mark.parametrize("size", [(300, 200), (1, 1), (9000, 2), (3, 20000)])

@@ -1,0 +1,108 @@
+"""The boxes around lines of text, and the order in which a person reads them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Points = NDArray[np.float64]  # [..., (x, y)], in pixels of the frame
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """A parallelogram. `across` runs along the text from its top left corner `origin`, and `down` to its foot."""
+
+    origin: Points
+    across: Points
+    down: Points
+
+    @classmethod
+    def upright(cls, left: float, top: float, width: float, height: float) -> "Box":
+        return cls(np.array([left, top], float), np.array([width, 0.0]), np.array([0.0, height]))
+
+    @property
+    def width(self) -> float:
+        return math.hypot(*self.across)
+
+    @property
+    def height(self) -> float:
+        return math.hypot(*self.down)
+
+    @property
+    def thickness(self) -> float:
+        """The size of the lettering, whichever way it runs."""
+        return min(self.width, self.height)
+
+    @property
+    def area(self) -> float:
+        return self.width * self.height
+
+    @property
+    def length(self) -> float:
+        """The width in units of the height. Latin type has about two and a half characters in each."""
+        return self.width / self.height
+
+    @cached_property
+    def corners(self) -> Points:
+        return self.origin + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) @ np.stack([self.across, self.down])
+
+    def turned(self, quarters: int) -> "Box":
+        """The same area, for text that is turned clockwise by so many quarter turns."""
+        origin, right, _, foot = np.roll(self.corners, -quarters, axis=0)
+        return Box(origin, right - origin, foot - origin)
+
+    def part(self, start: float, end: float) -> "Box":
+        """The stretch between two shares of the width."""
+        return Box(self.origin + start * self.across, (end - start) * self.across, self.down)
+
+    def grown(self, along: float, above: float) -> "Box":
+        """With `along` pixels more at each end, and `above` pixels more at the top and at the foot."""
+        across, down = self.across * along / self.width, self.down * above / self.height
+        return Box(self.origin - across - down, self.across + 2 * across, self.down + 2 * down)
+
+
+def shares_inside(boxes: Sequence[Box], others: Sequence[Box]) -> NDArray[np.float64]:
+    """[boxes, others]: how much of each box lies in each other box, judged by their upright bounds."""
+    ours, theirs = (np.array([box.corners for box in group]).reshape(-1, 4, 2) for group in (boxes, others))
+    low, high = ours.min(axis=1)[:, None], ours.max(axis=1)[:, None]
+    common = (np.minimum(high, theirs.max(axis=1)) - np.maximum(low, theirs.min(axis=1))).clip(min=0)
+    return np.asarray(common.prod(axis=2) / (high - low).prod(axis=2))
+
+
+def reading_order(boxes: Sequence[Box], *, right_to_left: bool = False) -> list[int]:
+    """Order the boxes by cutting the page at its widest gap, again and again (XY-cut).
+
+    This keeps the text of one panel together, apart from that of the panel beside it. The page is first turned so
+    that most of its text is upright.
+    """
+    if not boxes:
+        return []
+    x, y = np.sum([box.across for box in boxes], axis=0)
+    x, y = (math.copysign(1, x), 0) if abs(x) >= abs(y) else (0, math.copysign(1, y))
+    corners = np.array([box.corners for box in boxes]) @ np.array([[x, -y], [y, x]]) * (-1 if right_to_left else 1, 1)
+    low, high = corners.min(axis=1), corners.max(axis=1)
+    # Boxes have margins, so neighbouring lines overlap and are trimmed. They are also lengthened, so that a space
+    # between two words does not count as a gutter.
+    margin = (high[:, 1:] - low[:, 1:]) / 4 * (-0.5, 1)
+    low, high = low + margin, high - margin
+    ordered: list[int] = []
+    waiting = [np.arange(len(boxes))]
+    while waiting:
+        group = waiting.pop()
+        cuts = [_widest_gap(group, low[:, axis], high[:, axis]) for axis in (1, 0)] if len(group) > 1 else []
+        gap, parts = max(cuts, key=lambda cut: cut[0], default=(0.0, []))
+        if gap > 0:
+            waiting += reversed(parts)
+        else:
+            ordered += group[low[group, 0].argsort(kind="stable")].tolist()
+    return ordered
+
+
+def _widest_gap(group: Any, low: Points, high: Points) -> tuple[float, Sequence[Any]]:
+    group = group[low[group].argsort(kind="stable")]
+    gaps = low[group][1:] - np.maximum.accumulate(high[group])[:-1]
+    return float(gaps.max()), np.split(group, [gaps.argmax() + 1])

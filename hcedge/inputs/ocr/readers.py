@@ -1,0 +1,68 @@
+"""The two caption readers: one runs a bundle's graphs, and the other the published models in full precision."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from PIL import Image
+
+from hcedge.arrays import Floats, Pixels
+from hcedge.backends import Backend
+from hcedge.backends.batching import run_rows
+from hcedge.bundle.ocr import DETECTOR, OcrSettings, Script
+from hcedge.errors import InputError, MissingExtraError, needs_extra
+from hcedge.inputs.limits import Limits
+from hcedge.inputs.ocr.networks import INPUT, OUTPUT, RunGraph, in_steps
+from hcedge.inputs.ocr.stock import ScriptModel, StockNetworks
+
+# Raise this whenever a change in this package alters any caption: cached captions are keyed by it.
+_VERSION = 2
+
+
+@dataclass(frozen=True)
+class CaptionReader:
+    run: RunGraph
+    scripts: tuple[Script, ...]
+    tesseract_model: Callable[[Script], bytes]
+
+    def read(self, frames: Iterable[Image.Image], limits: Limits) -> str:
+        """Return the text of these upright RGB or RGBA frames in reading order, or "" if they have none.
+
+        Raises:
+            UnreadTextError: Most of the lettering cannot be read.
+            InputError: There is more text than `limits` allows, or OCR is not installed.
+        """
+        try:
+            with needs_extra("ocr,cpu", "reading text from an image"):
+                from hcedge.inputs.ocr.reading import read_frames, recognisers_for
+
+            return read_frames(frames, limits, self.run, recognisers_for(self.run, self.scripts, self.tesseract_model))
+        except MissingExtraError as error:
+            raise InputError(f'the meme has no caption. Give its text, or "" if it has none: {error}') from error
+
+
+def bundled_reader(backend: Backend, settings: OcrSettings, read_file: Callable[[str], bytes]) -> CaptionReader:
+    """Read with the OCR graphs that `backend` holds. `read_file` gives the content of a file of the bundle."""
+    return CaptionReader(partial(_run_on, backend), settings.scripts, lambda script: read_file(script.file))
+
+
+def full_precision_reader(threads: int | None, scripts: Sequence[ScriptModel] = ()) -> CaptionReader:
+    """Read with the `ocr` extra's models on the CPU, as training, the reference and a bundle without OCR graphs do."""
+    paths = {model.script: model.path for model in scripts}
+    return CaptionReader(
+        StockNetworks(threads, tuple(scripts)), tuple(paths), lambda script: paths[script].read_bytes()
+    )
+
+
+def reader_version(scripts: Sequence[ScriptModel] = ()) -> str:
+    """Return a key that changes whenever the full-precision reader with these scripts could read differently."""
+    return ", ".join([str(_VERSION), *(hashlib.sha256(model.path.read_bytes()).hexdigest() for model in scripts)])
+
+
+def _run_on(backend: Backend, graph: str, images: Sequence[Pixels]) -> list[Floats]:
+    rows = images if graph == DETECTOR else [in_steps(image) for image in images]
+    outputs = run_rows(backend, **{graph: {INPUT: rows}})[graph][OUTPUT]
+    if graph == DETECTOR:
+        return [output[: row.shape[0], : row.shape[1]] for row, output in zip(rows, outputs, strict=True)]
+    return [output[: row.shape[1]] for row, output in zip(rows, outputs, strict=True)]

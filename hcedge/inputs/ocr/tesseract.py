@@ -1,0 +1,103 @@
+"""Reading lines with a Tesseract model, for scripts that PP-OCR lacks."""
+
+import csv
+import io
+import os
+import shutil
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from hcedge.arrays import Pixels
+from hcedge.errors import InferenceError, UnavailableError
+from hcedge.inputs.ocr.boxes import Box
+from hcedge.inputs.ocr.lines import Line
+from hcedge.inputs.ocr.page import Page
+
+_HEIGHT = 64
+_BORDER = 8
+_INK_RANGE = 110  # levels from the lightest or the darkest colour, over which ink fades into paper
+_TIMEOUT_SECONDS = 120
+_SINGLE_LINE = "13"  # the page segmentation mode that skips Tesseract's own layout analysis
+_DIRECTION_MARKS = dict.fromkeys(map(ord, "\u200e\u200f"))
+
+
+def tesseract_program() -> str:
+    if program := shutil.which("tesseract"):
+        return program
+    raise UnavailableError("reading this script needs the program `tesseract`: run `apt install tesseract-ocr`")
+
+
+@dataclass(frozen=True)
+class TesseractRecogniser:
+    model: Callable[[], bytes]
+    """Gives the content of a .traineddata file. Tesseract gets a private copy, so what was verified is what runs."""
+
+    def check(self) -> None:
+        """Fail now if Tesseract is missing or cannot load the model."""
+        self._words([np.full((_HEIGHT, _HEIGHT), 255, np.uint8)])
+
+    def __call__(self, page: Page, boxes: Sequence[Box]) -> list[Line]:
+        """Tesseract expects dark ink on plain paper. Each line is prepared in several ways, and the best is kept."""
+        versions = [(index, image) for index, box in enumerate(boxes) for image in _ink_on_paper(page, box)]
+        words = self._words([image for _, image in versions]) if versions else {}
+        lines = [Line(box, "", 0.0) for box in boxes]
+        for number, found in words.items():
+            index, _ = versions[number]
+            confidence = np.average([score for _, score in found], weights=[len(word) for word, _ in found])
+            line = Line(boxes[index], " ".join(word for word, _ in found), float(confidence))
+            lines[index] = max(lines[index], line, key=lambda line: line.confidence * line.density)
+        return lines
+
+    def _words(self, images: Sequence[Pixels]) -> dict[int, list[tuple[str, float]]]:
+        """For each image that has any, its words in logical order with their confidence. One process reads them all."""
+        first, *rest = map(Image.fromarray, images)
+        first.save(pages := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
+        with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
+            Path(folder, "script.traineddata").write_bytes(self.model())
+            options = ["--tessdata-dir", folder, "-l", "script", "--psm", _SINGLE_LINE]
+            options += ["-c", "tessedit_create_tsv=1", "-c", "tessedit_do_invert=0"]
+            try:
+                table = subprocess.run(
+                    [tesseract_program(), "stdin", "stdout", *options],
+                    input=pages.getvalue(),
+                    capture_output=True,
+                    check=True,
+                    timeout=_TIMEOUT_SECONDS,
+                    env=os.environ | {"OMP_THREAD_LIMIT": "1"},
+                ).stdout.decode()
+            except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+                raise InferenceError(f"Tesseract failed: {(error.stderr or b'').decode(errors='replace')}") from error
+        words = defaultdict(list)
+        for row in csv.DictReader(io.StringIO(table), delimiter="\t", quoting=csv.QUOTE_NONE):
+            if word := row["text"].translate(_DIRECTION_MARKS).strip():
+                words[int(row["page_num"]) - 1].append((word, float(row["conf"]) / 100))
+        return words
+
+
+def _ink_on_paper(page: Page, box: Box) -> list[Pixels]:
+    """The line with only its lightest pixels as ink, with only its darkest, and in plain grey."""
+    pixels = page.cut(box, max(round(box.length * _HEIGHT), 1), _HEIGHT)
+    grey = cv2.normalize(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY), None, 0, 255, cv2.NORM_MINMAX)
+    if np.median(grey[[0, -1]]) < grey.mean():
+        grey = 255 - grey
+    versions = [_extreme_ink(255 - pixels.min(axis=2)), _extreme_ink(pixels.max(axis=2)), grey]
+    return [np.pad(version, _BORDER, constant_values=255) for version in versions]
+
+
+def _extreme_ink(distance: Pixels) -> Pixels:
+    """Keep the pixels that are nearest to white or to black, except patches that reach the edge of the box.
+
+    Those are the picture behind outlined lettering, or a neighbouring line.
+    """
+    paper = ((distance - np.percentile(distance, 2)) * 255 / _INK_RANGE).clip(0, 255).astype(np.uint8)
+    _, patches = cv2.connectedComponents((paper < 200).view(np.uint8), connectivity=4)
+    paper[np.isin(patches, np.concatenate([patches[0], patches[-1], patches[:, 0], patches[:, -1]]))] = 255
+    return np.asarray(paper)
