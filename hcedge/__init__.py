@@ -27,10 +27,13 @@ if TYPE_CHECKING:
     from hcedge.backends import EngineOptions
     from hcedge.backends.building import build
     from hcedge.evaluation.accuracy import evaluate
+    from hcedge.evaluation.drift import DriftMonitor
     from hcedge.inference.asynchronous import AsyncClassifier
     from hcedge.inference.classifier import Classifier
     from hcedge.inference.known import forget
+    from hcedge.inference.occlusion import why
     from hcedge.inference.prediction import Match, Prediction
+    from hcedge.inference.remembering import remember
     from hcedge.inputs.limits import Limits
     from hcedge.manifests import Columns, Manifest
     from hcedge.results.writing import write_results
@@ -45,6 +48,7 @@ __all__ = [
     "Classifier",
     "Columns",
     "DeviceError",
+    "DriftMonitor",
     "EngineOptions",
     "HcedgeError",
     "InferenceError",
@@ -61,6 +65,8 @@ __all__ = [
     "build",
     "evaluate",
     "forget",
+    "remember",
+    "why",
     "write_results",
 ]
 
@@ -74,6 +80,9 @@ _MODULES = {
     "Limits": "inputs.limits",
     "Manifest": "manifests",
     "Match": "inference.prediction",
+    "remember": "inference.remembering",
+    "why": "inference.occlusion",
+    "DriftMonitor": "evaluation.drift",
     "forget": "inference.known",
     "Prediction": "inference.prediction",
     "evaluate": "evaluation.accuracy",

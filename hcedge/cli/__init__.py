@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from hcedge import __version__
-from hcedge.cli import measuring, running, workstation
+from hcedge.cli import measuring, moderating, running, workstation
 from hcedge.errors import HcedgeError
 
 
@@ -56,5 +56,5 @@ def main(quiet: bool) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is cleared
 
 
-for _command in (*workstation.COMMANDS, *running.COMMANDS, *measuring.COMMANDS):
+for _command in (*workstation.COMMANDS, *running.COMMANDS, *measuring.COMMANDS, *moderating.COMMANDS):
     main.add_command(_command)

@@ -202,7 +202,8 @@ page = _group(
 threshold = click.option(
     "--threshold",
     metavar="X|TARGET",
-    help="Flag from this score on, or choose the score on labelled memes for a target: f1, precision=X, recall=X, fpr=X or flag_rate=X.",
+    help="Flag from this score on, or choose the score on labelled memes for a target: "
+    "f1, precision=X, recall=X, fpr=X or flag_rate=X.",
 )
 long_captions = click.option(
     "--long-captions",
