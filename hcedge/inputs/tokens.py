@@ -46,8 +46,3 @@ def clean(caption: str, *, repair: bool, strip_punctuation: bool = False) -> str
     if strip_punctuation:
         caption = caption.translate(_WITHOUT_PUNCTUATION)
     return " ".join(caption.split()).lower()
-
-
-def windows(caption: str, tokenizer: Tokenizer, context_length: int) -> list[Tokens]:
-    """CLIP's windows of a cleaned caption. To be removed once `Preprocessor` calls `caption_windows`."""
-    return caption_windows(caption, tokenizer, Preprocessing(0, context_length, repair_captions=False))

@@ -1,7 +1,7 @@
-"""Moving an FP32 graph to FP16, except where that could overflow. Its inputs and outputs keep their types."""
+"""Converting an FP32 graph to FP16, except where that could overflow. Its inputs and outputs keep their types."""
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +16,24 @@ from hcedge_export.graphs.builder import save_graph
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 COULD_OVERFLOW = "FP32: could overflow"
 
-# A quarter of FP16's range: later memes may reach further, and so may a product's partial sums.
+# Only a quarter of FP16's range counts as safe. Other memes may reach further, and so may a product's partial sums.
 _SAFE_PEAK = float(np.finfo(np.float16).max) / 4
 _Q_DQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 def to_half(model: ir.Model, inputs: Iterable[Mapping[str, NDArray[Any]]]) -> list[str]:
-    """Convert in place, and give the scopes that stay in FP32 because of what they reach on `inputs`."""
+    """Convert the model in place. Return the scopes that stay in FP32 because their values on `inputs` are large."""
     ShapeInferencePass()(model)
     risky = _risky_nodes(model.graph, _peaks(model, inputs))
     for node in risky:
         node.doc_string = COULD_OVERFLOW
     _convert(model.graph, risky | {node for node in model.graph if node.op_type == "LayerNormalization"})
     return list(dict.fromkeys(str(node.name).partition("/")[0] for node in model.graph if node in risky))
+
+
+def data_inputs(node: ir.Node) -> Sequence[ir.Value | None]:
+    """The inputs that share the node's float type. ONNX defines Resize's scales as FP32, whatever its data is."""
+    return node.inputs[:1] if node.op_type == "Resize" else node.inputs
 
 
 def _peaks(model: ir.Model, inputs: Iterable[Mapping[str, NDArray[Any]]]) -> dict[ir.Value, float]:
@@ -87,8 +92,7 @@ def _convert(graph: ir.Graph, in_fp32: set[ir.Node]) -> None:
 
     for node in list(graph):
         dtype = FLOAT if node in in_fp32 else HALF
-        # ONNX defines Resize's scales as FP32, whatever the type of its data.
-        for index, value in enumerate(node.inputs[:1] if node.op_type == "Resize" else node.inputs):
+        for index, value in enumerate(data_inputs(node)):
             if value is not None and value.dtype in (FLOAT, HALF):
                 node.replace_input_with(index, as_type(value, dtype, node))
         for value in (value for value in node.outputs if value.dtype == FLOAT):

@@ -1,17 +1,21 @@
-"""Merging the patch tokens that matter least into their nearest neighbours, so that later blocks have fewer."""
+"""Merging the patch tokens that matter least into their nearest neighbours, so that later blocks have fewer tokens.
+
+Matching by keys, the weighted mean and proportional attention come from Token Merging (ToMe; Bolya et al., 2023).
+ToMe merges the most similar pairs. Here the class token's attention chooses which tokens go, which moves scores less.
+"""
 
 import onnx_ir as ir
 import torch
 
 from hcedge_export.graphs.dialects import Dialect
 
-_DECISIVE = 1e4
+_DECISIVE = 1e4  # larger than any importance or nearness that it is added to
 
 
 def merge_tokens(
     graph: Dialect, x: ir.Value, qkv: list[ir.Value], sizes: ir.Value | None, heads: int, counts: tuple[int, int]
 ) -> tuple[ir.Value, ir.Value]:
-    """The stream and its sizes [batch, tokens, 1], with `counts` tokens before and after.
+    """Return the merged stream and its tokens' sizes [batch, tokens, 1]. `counts` is the tokens before and after.
 
     The tokens that the class token attends to least each join the kept token with the nearest key, as a mean weighted
     by how many patches each stands for. Attention then adds log(size) to its logits, so merging equal tokens is exact.
@@ -44,10 +48,10 @@ def merge_tokens(
 
 
 def size_mask(graph: Dialect, sizes: ir.Value) -> ir.Value:
-    """What attention adds to its logits."""
+    """Return what attention adds to its logits, so that a merged token counts as often as it has patches."""
     return graph.op("Reshape", graph.op("Log", sizes), [0, 1, 1, -1])
 
 
 def _for_class_token(tokens: int) -> torch.Tensor:
-    """It always stays first, and nothing joins it."""
+    """Return a large value at the class token and 0 elsewhere. It keeps that token first, and lets none join it."""
     return torch.eye(1, tokens)[0] * _DECISIVE

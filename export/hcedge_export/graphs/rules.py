@@ -1,7 +1,7 @@
-"""What a graph must keep to, to be right and fast on every TensorRT from 10.3 on.
+"""The rules that a graph must follow to be right and fast on every TensorRT from 10.3 on.
 
-NVIDIA's builders accept several graphs that they then compute wrongly or that other versions reject, and no builder
-need be at hand during an export, so the exporter checks for itself.
+The exporter checks them itself, for two reasons. TensorRT need not be installed during an export. And NVIDIA's builders
+accept several kinds of graph that they then compute wrongly, or that other versions of TensorRT reject.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from hcedge_export.errors import ExportError
 from hcedge_export.graphs.builder import IR_VERSION, OPSET
-from hcedge_export.graphs.half import COULD_OVERFLOW, FLOAT, HALF
+from hcedge_export.graphs.half import COULD_OVERFLOW, FLOAT, HALF, data_inputs
 
 _UNSUPPORTED = ("Attention", "DynamicQuantizeLinear", "MatMulInteger", "QLinearMatMul", "QLinearConv", "ConvInteger")
 # These square or sum their inputs, which overflows FP16. The last three are LayerNormalization taken apart.
@@ -21,7 +21,7 @@ _FP32_ONLY = ("LayerNormalization", "ReduceL2", "LpNormalization", "ReduceMean",
 
 
 def check_rules(path: Path, *, half: bool) -> None:
-    """`half` says that the graph's bulk is meant to be FP16. Otherwise, as for the head, all of it must be FP32."""
+    """Raise `ExportError` if the graph breaks a rule. With `half` it must be mostly FP16, and otherwise all FP32."""
     if broken := list(broken_rules(ir.load(path), half=half)):
         raise ExportError(f"{path.name} is not safe for TensorRT, which is a fault in hcedge: {'; '.join(broken[:5])}")
 
@@ -42,7 +42,7 @@ def broken_rules(model: ir.Model, *, half: bool) -> Iterator[str]:
 
 
 def _node_rules(node: ir.Node, *, half: bool) -> Iterator[str]:
-    types = {value.dtype for value in node.inputs if value is not None}
+    types = {value.dtype for value in data_inputs(node) if value is not None}
     if node.domain or node.op_type in _UNSUPPORTED:
         yield f"{node.op_type} is not a standard operator that TensorRT 10.3 takes"
     if {FLOAT, HALF} <= types:

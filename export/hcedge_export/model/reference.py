@@ -1,4 +1,4 @@
-"""A whole model, and running it in PyTorch."""
+"""A trained model, and the PyTorch reference that every exported variant is compared with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ _BATCH = 16
 
 @dataclass(frozen=True)
 class Model:
+    """A frozen backbone, a trained head, and the settings that they were trained with."""
+
     backbone: Backbone
     head: Head
     preprocessing: Preprocessing
@@ -56,7 +58,7 @@ class Model:
         return Preprocessor(self.preprocessing, self.backbone.tokenizer, limits or Limits())
 
     def reference(self, limits: Limits | None = None, device: str = "auto", threads: int | None = None) -> Predictor:
-        """The predictor that every variant is held against. `threads` holds for all of PyTorch in this process."""
+        """Return the predictor that variants are compared with. `threads` applies to PyTorch in the whole process."""
         if threads:
             torch.set_num_threads(threads)
         backend = TorchBackend(self.backbone, self.head, best_device(device))

@@ -1,4 +1,4 @@
-"""The INT8 form of a large cross head, whose one product would otherwise outweigh both towers."""
+"""Quantizing a large cross head, whose first layer would otherwise take more memory and time than both towers."""
 
 import torch
 
@@ -22,9 +22,10 @@ def is_large_cross(head: Head) -> bool:
 
 @torch.no_grad()
 def quantize_cross(model: Model, sample: Sample, largest_code: int) -> Int8Linear:
-    """Round the [n, m * n] product a few columns at a time, so that the float weights stay on disk.
+    """Round the head's [n, m * n] product a few columns at a time, so that its float weights can stay on disk.
 
-    There is one input for each meme, too few to estimate a covariance, so the rounding is to nearest.
+    Each weight is rounded to its nearest code, without GPTQ's error feedback. That needs the covariance of the layer's
+    inputs, and with only one input for each meme there are too few to estimate it.
     """
     features = encode(model.reference().backend, sample.pixels[:1], sample.windows)
     text = model.head.project(*map(torch.tensor, features))[1]

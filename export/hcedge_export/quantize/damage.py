@@ -1,4 +1,4 @@
-"""Which INT8 layers move the score most."""
+"""Ranking the INT8 layers by how far they move the score, so that the worst can be returned to float."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _MEMES = 32
 
 
 def rank_layers(towers: Sequence[Tower], head: Head, sample: Sample, device: torch.device) -> list[str]:
-    """The INT8 layers' names, the most damaging first."""
+    """Return the INT8 layers' names, with the most damaging first."""
     damage: Counter[str] = Counter()
     for row in progress(range(min(len(sample), _MEMES)), "Measuring each layer's damage"):
         damage.update(logit_shifts(towers, head, sample[row : row + 1], device))
@@ -23,9 +23,10 @@ def rank_layers(towers: Sequence[Tower], head: Head, sample: Sample, device: tor
 
 
 def logit_shifts(towers: Sequence[Tower], head: Head, meme: Sample, device: torch.device) -> dict[str, float]:
-    """How far each layer alone would move the meme's highest logit, to first order.
+    """Estimate, to first order, how far quantizing each layer alone would move the meme's highest logit.
 
-    Every layer gives float + a * (INT8 - float) with its own a = 0, so one backward pass yields every d logit / d a.
+    Each layer outputs float + a * (INT8 - float), with an `a` of its own that is set to 0. The derivative of the logit
+    by that `a` is the layer's shift, so one backward pass measures all the layers.
     """
     blends: dict[str, Tensor] = {}
 

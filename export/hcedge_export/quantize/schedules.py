@@ -1,4 +1,7 @@
-"""Choosing how many patch tokens an INT8 image tower can merge away."""
+"""Choosing how many patch tokens an INT8 image tower can merge away, and after which blocks.
+
+The merging itself is in `graphs/merging.py`, and follows Token Merging (ToMe; Bolya et al., 2023).
+"""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -20,23 +23,26 @@ from hcedge_export.model.reference import Model, graph_signatures
 from hcedge_export.towers.description import Tower
 from hcedge_export.towers.forward import Sample
 
-FEWEST_TOKENS = 150  # ViT-B/32's 50 are too few to spare any
+FEWEST_TOKENS = 150  # ViT-B/32 has 50 tokens, and merging any of them moves its scores too far.
 
 _MEMES = 48
-_ERROR_GROWTH = 2
-_SHARE_OF_LIMIT = 2 / 3  # the rest is room for memes unlike these
-# The share of tokens left, by the share of the tower's depth. The strongest comes first.
+_ERROR_GROWTH = 2  # Merging may at most double the logit error of INT8 alone.
+_SHARE_OF_LIMIT = 2 / 3  # The rest of the gate's limit is left for memes that are unlike the calibration set.
+# Each schedule maps a share of the tower's depth to the share of tokens kept from there on. The strongest is first.
 _SCHEDULES = ({1 / 2: 0.84, 2 / 3: 0.64}, {0.6: 0.7})
 
 
 def choose_schedule(model: Model, towers: Sequence[Tower], sample: Sample, limit: float) -> Tower | None:
-    """The image tower with the strongest schedule that stays well within `limit` of mean score difference, if any.
+    """Return the image tower with the strongest schedule whose mean score difference is well within `limit`, or None.
 
-    Logits are bounded too, because calibration memes are often the head's training memes, whose scores are saturated.
-    The last memes are used, because such a tower is calibrated on the first hundred at most.
+    The error in the logits is bounded too. Calibration memes are often the head's training memes, whose scores are so
+    near 0 or 1 that they would hide the damage. Schedules are tried on the last memes of the sample, because a tower
+    with this many tokens is calibrated on the first hundred at most.
+
+    A tower with attention pooling is never merged, because it has no class token to say which tokens matter least.
     """
     image, text = towers
-    if image.pooling or len(image.embedding.positions) < FEWEST_TOKENS:  # merging is guided by the class token
+    if image.pooling or len(image.embedding.positions) < FEWEST_TOKENS:
         return None
     memes = sample[-_MEMES:]
     reference = model.reference().backend
