@@ -13,6 +13,7 @@ from hcedge.bundle.baseline import Baseline
 from hcedge.bundle.documents import read_document
 from hcedge.bundle.files import INDEX, File, verify_all
 from hcedge.bundle.graphs import Graph, GraphFile
+from hcedge.bundle.ocr import OcrSettings
 from hcedge.bundle.parity import Parity
 from hcedge.bundle.settings import Output, Preprocessing
 from hcedge.errors import BundleError
@@ -42,6 +43,10 @@ class Variant(msgspec.Struct, frozen=True):
     """Whether large JPEGs are decoded at a reduced size, as they were for the gate."""
     fast_resize: bool = False
     """Whether frames are resized with SIMD instructions instead of Pillow, as they were for the gate."""
+    ocr_precision: Precision | None = None
+    """The precision of the OCR graphs. It is FP32 if the variant's own precision did not pass the gate."""
+    ocr_parity: Parity | None = None
+    """The gate's findings on memes with no caption. It is None if the gate's memes had too little text."""
     kept_tokens: dict[int, int] = {}
     """By block of the image tower, how many tokens are left after merging."""
 
@@ -88,6 +93,15 @@ class Bundle(msgspec.Struct, frozen=True):
     variants: Annotated[tuple[Variant, ...], msgspec.Meta(min_length=1)]
     baseline: Baseline | None = None
     """Aggregates of the gate's memes, which drift is measured from."""
+    ocr: OcrSettings | None = None
+    """Without these settings the bundle has no OCR graphs, and the `ocr` extra's models read missing captions."""
+    ocr_files: tuple[File, ...] = ()
+    """Tesseract's models, which all variants share."""
+
+    @property
+    def shared_files(self) -> list[File]:
+        """The files that every variant needs besides its own graphs."""
+        return [self.tokenizer, self.probes, *self.ocr_files]
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Bundle":
@@ -96,9 +110,7 @@ class Bundle(msgspec.Struct, frozen=True):
         return read_document(Path(folder) / INDEX, cls, FORMAT_VERSION, BundleError, {1: format1.upgrade})
 
     def verify(self, folder: Path) -> None:
-        verify_all(
-            {self.tokenizer, self.probes, *(file for variant in self.variants for file in variant.files)}, folder
-        )
+        verify_all({*self.shared_files, *(file for variant in self.variants for file in variant.files)}, folder)
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
         return Tokenizer.from_file(str(self.tokenizer.verify(folder)))

@@ -20,6 +20,8 @@ class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
     same_decision: float | None = None
     same_when_flagged: float | None = None
     auroc_drop: float | None = None
+    same_words: float | None = None
+    """For OCR only: the share of words that the variant's reading and the full-precision one have in common."""
 
 
 class Measure(msgspec.Struct, frozen=True, omit_defaults=True):

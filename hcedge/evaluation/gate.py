@@ -1,4 +1,4 @@
-"""The parity gate: whether a variant's scores are close enough to the reference's."""
+"""The parity gate, which decides whether a variant's scores are close enough to the reference's."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +11,7 @@ from hcedge.evaluation.intervals import bootstrap, quantile_interval, wilson
 from hcedge.evaluation.metrics import auroc, macro, summary
 
 MIN_INT8_ROWS = 100
+MIN_OCR_ROWS = 32
 
 
 TOLERANCES = {
@@ -21,9 +22,14 @@ TOLERANCES = {
     "int8": Tolerances(
         mean_difference=0.015, p99_difference=0.15, same_decision=0.98, same_when_flagged=0.95, auroc_drop=0.005
     ),
+    # With no caption given, a reader that differs in one letter feeds the text tower other tokens. The scores
+    # therefore differ by more than rounding alone would explain, and have limits of their own.
+    "fp32_ocr": Tolerances(mean_difference=0.002, same_words=0.995),
+    "fp16_ocr": Tolerances(mean_difference=0.01, same_decision=0.98, auroc_drop=0.005, same_words=0.98),
+    "int8_ocr": Tolerances(mean_difference=0.04, same_decision=0.95, auroc_drop=0.005, same_words=0.88),
 }
 
-_FLOORS = ("same_decision", "same_when_flagged")
+_FLOORS = ("same_decision", "same_when_flagged", "same_words")
 
 
 def judge(
@@ -35,16 +41,25 @@ def judge(
     precision: str,
     tolerances: Tolerances,
     hardware: str,
+    same_words: float | None = None,
 ) -> Parity:
-    """Compare scores [rows, outputs]. Differences are the worst output's, and the rest covers the main outputs."""
+    """Compare scores of shape [rows, outputs], and for OCR also judge how many words agree.
+
+    The score differences are those of the worst output. The other measures cover the main outputs.
+    """
     measures = dict(_differences(reference, variant))
     thresholds = np.array([output.threshold for output in main_outputs(outputs)])
     reference, variant = reference[:, : len(thresholds)], variant[:, : len(thresholds)]
     measures.update(_decisions(reference >= thresholds, variant >= thresholds))
     if truth is not None and (drop := _auroc_drop(reference, variant, truth)):
         measures["auroc_drop"] = drop
+    if same_words is not None:
+        measures["same_words"] = Measure(same_words)
     misses = tuple(name for name, measure in measures.items() if _missed(name, measure, getattr(tolerances, name)))
     too_few = precision == "int8" and len(reference) < MIN_INT8_ROWS
+    if same_words is not None:  # One misread word can move a score far, so a few memes cannot fail a reader either.
+        too_few = len(reference) < MIN_OCR_ROWS
+        misses = () if too_few else misses
     return Parity(
         status="failed" if misses else "inconclusive" if too_few else "passed",
         rows=len(reference),
@@ -95,7 +110,7 @@ def _missed(name: str, measure: Measure, limit: float | None) -> bool:
     if limit is None:
         return False
     low, high = measure.interval or (measure.value, measure.value)
-    return not (high >= limit if name in _FLOORS else low <= limit)  # so that NaN misses
+    return not (high >= limit if name in _FLOORS else low <= limit)  # Written this way so that NaN is a miss.
 
 
 def _side(scores: Floats, thresholds: Floats, truth: Flags | None) -> Side:

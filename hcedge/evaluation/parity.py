@@ -1,8 +1,8 @@
-"""Holding a variant against the reference, or against the reference's saved scores."""
+"""Checking a variant against the reference, or against the reference's saved scores."""
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from hcedge.arrays import Flags, Floats
 from hcedge.bundle.index import is_model
 from hcedge.bundle.parity import Parity, Tolerances
 from hcedge.bundle.settings import Output
-from hcedge.errors import InputError, ManifestError
-from hcedge.evaluation.gate import judge
+from hcedge.errors import InputError, ManifestError, UnreadTextError
+from hcedge.evaluation.gate import TOLERANCES, judge
 from hcedge.host.progress import log
 from hcedge.inference.classifier import Classifier
 from hcedge.inference.predictor import Predictor
 from hcedge.inference.score_table import Failure, ScoreTable, score_memes
+from hcedge.inputs.ocr import word_agreement
 from hcedge.manifests import Manifest, Meme, Memes, as_manifest
 from hcedge.manifests.records import Record, read_records
 from hcedge.manifests.targets import main_truth
@@ -40,6 +41,8 @@ class ParityReport:
     parity: Parity
     worst_rows: list[RowDifference]
     failures: list[Failure]
+    ocr: Parity | None = None
+    """The findings on the memes that have no caption, where the variant read the text with its own OCR graphs."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,14 @@ def compare(
         expected = saved_scores(Path(reference), rows, classifier.outputs)
     else:
         expected = score_memes(open_model(reference), rows, len(rows), keep_features=True)
-    return check_against(classifier, rows, truth, expected, classifier.precision, classifier.tolerances)
+    details = check_against(classifier, rows, truth, expected, classifier.precision, classifier.tolerances)
+    if classifier.bundle.ocr is None:
+        return details
+    (variant,) = (variant for variant in classifier.bundle.variants if variant.name == classifier.variant)
+    tolerances = variant.ocr_parity.tolerances if variant.ocr_parity else TOLERANCES[f"{variant.precision}_ocr"]
+    reading = check_reading(classifier, rows, truth, expected, tolerances)
+    passed = details.report.passed and not (reading and reading.status == "failed")
+    return replace(details, report=replace(details.report, ocr=reading, passed=passed))
 
 
 def check_against(
@@ -78,9 +88,10 @@ def check_against(
     precision: str,
     tolerances: Tolerances,
 ) -> ParityDetails:
-    """Run `predictor` from file bytes to scores, and judge it. A row that it alone cannot score fails it.
+    """Run `predictor` from file bytes to scores, and judge it.
 
-    Missing captions are those that the reference used, so that both sides get the same input and no OCR is needed.
+    It fails if it cannot score a row that the reference can. A missing caption is replaced by the one that the
+    reference read, so that both sides get the same input.
     """
     memes = expected.with_captions(memes)
     actual = score_memes(predictor, memes, len(memes), keep_features=bool(expected.features))
@@ -118,8 +129,38 @@ def check_against(
     return ParityDetails(report, expected.scores[both], actual.scores[both], thresholds, [memes[row] for row in worst])
 
 
+def check_reading(
+    predictor: Predictor, memes: Sequence[Meme], truth: Flags | None, expected: ScoreTable, tolerances: Tolerances
+) -> Parity | None:
+    """Let `predictor` read the memes that have no caption, and judge its words and final scores.
+
+    A meme that only `predictor` refuses as unread counts as one whose words were all lost. Any other failure of its
+    own fails it. The result is None if the reference read no meme.
+    """
+    rows = np.array([row for row, meme in enumerate(memes) if meme.caption is None and expected.scored[row]], int)
+    if not len(rows):
+        return None
+    actual = score_memes(predictor, [memes[row] for row in rows], len(rows))
+    if not actual.scored.any():
+        raise ManifestError(f"{predictor.variant} could read none of the memes. The first failure: {actual.errors[0]}")
+    readings = [expected.captions.get(row, "") for row in rows], [actual.captions.get(i, "") for i in range(len(rows))]
+    both = rows[actual.scored]
+    parity = judge(
+        expected.scores[both],
+        actual.scores[actual.scored],
+        predictor.outputs,
+        None if truth is None else truth[both],
+        precision="ocr",
+        tolerances=tolerances,
+        hardware=predictor.backend.hardware,
+        same_words=word_agreement(*readings),
+    )
+    broken = any(not isinstance(error, UnreadTextError) for error in actual.errors.values())
+    return msgspec.structs.replace(parity, status="failed") if broken else parity
+
+
 def truth_if_any(manifest: Manifest, outputs: Sequence[Output]) -> Flags | None:
-    """The gate needs no labels, so unusable ones cost it only the figures that rest on them."""
+    """Return the labels if they are usable. Without them the gate still runs, but reports no accuracy figures."""
     if not len(manifest) or all(meme.label is None for meme in manifest):
         return None
     try:
@@ -135,7 +176,7 @@ def _cosine(first: Floats, second: Floats) -> float:
 
 
 def saved_scores(path: Path, memes: Sequence[Meme], outputs: Sequence[Output]) -> ScoreTable:
-    """Saved scores, matched to the memes by id. Rows that share an id are matched in order."""
+    """Read saved scores, and match them to the memes by id. Rows that share an id are matched in order."""
     saved: dict[str, list[tuple[int, Record]]] = {}
     for line, record in read_records(path, ("id",)):
         saved.setdefault(str(record.get("id")), []).append((line, record))

@@ -1,6 +1,6 @@
 """The one path from a meme to tower inputs. Training, the reference and the runtime all take it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from hcedge.arrays import Pixels, Tokens
 from hcedge.backends import Backend
 from hcedge.bundle.index import Bundle, Variant
+from hcedge.bundle.ocr import OcrSettings
 from hcedge.bundle.settings import Preprocessing
 from hcedge.errors import HcedgeError, InferenceError, InputError
 from hcedge.inputs import images, ocr, resizing, tokens
@@ -46,7 +47,12 @@ class Preprocessor:
     fast_resize: bool = False
     """Whether frames are resized with SIMD instructions, which also changes their pixels a little."""
     backend: Backend | None = None
-    """The backend that runs the bundle's OCR graphs. Without one, the full-precision reader reads captions."""
+    """The backend that runs the bundle's OCR graphs."""
+    bundled_ocr: OcrSettings | None = None
+    """The settings of the bundle's OCR graphs. Without them, the full-precision reader reads captions."""
+    ocr_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    ocr_scripts: tuple[ocr.ScriptModel, ...] = ()
+    """The further recognisers of the full-precision reader."""
 
     @classmethod
     def for_variant(
@@ -59,9 +65,16 @@ class Preprocessor:
         threads: int | None,
     ) -> "Preprocessor":
         """Build the preprocessor that this variant passed the gate with."""
-        tokenizer = bundle.load_tokenizer(folder)
         return cls(
-            bundle.preprocessing, tokenizer, limits, threads, variant.reduced_decoding, variant.fast_resize, backend
+            bundle.preprocessing,
+            bundle.load_tokenizer(folder),
+            limits,
+            threads,
+            reduced_decoding=variant.reduced_decoding,
+            fast_resize=variant.fast_resize,
+            backend=backend,
+            bundled_ocr=bundle.ocr,
+            ocr_files={file.path: file.verify(folder).read_bytes() for file in bundle.ocr_files},
         )
 
     def single_threaded(self) -> "Preprocessor":
@@ -115,7 +128,11 @@ class Preprocessor:
         return [number for number, _ in pictures], np.stack([picture for _, picture in pictures])
 
     def _read(self, frames: Iterable[Image.Image]) -> str:
-        return ocr.read_caption(frames, self.threads)
+        if self.bundled_ocr is None:
+            return ocr.full_precision_reader(self.threads, self.ocr_scripts).read(frames, self.limits)
+        if self.backend is None:
+            raise InferenceError("the bundle's OCR graphs are not loaded in this process")
+        return ocr.bundled_reader(self.backend, self.bundled_ocr, self.ocr_files.__getitem__).read(frames, self.limits)
 
 
 @contextmanager
