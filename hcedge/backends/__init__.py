@@ -1,26 +1,27 @@
 """Running named graphs on a device. A backend knows nothing of memes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from hcedge.arrays import Array
+from hcedge.backends.padding import Batch as Batch
+from hcedge.backends.padding import PaddedBatch as PaddedBatch
 from hcedge.bundle.graphs import Signature
-from hcedge.host.machine import usable_cores
 
-Batch = Mapping[str, Array]
+CLOSED = "this classifier is closed"
 
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """How TensorRT engines are built. The defaults are meant for an 8 GB Orin Nano."""
+    """How much of a GPU's memory a classifier may use."""
 
-    max_batch: int = 8
-    """The most rows that one run takes. Larger batches are split."""
+    max_batch: int | None = None
+    """The most rows in one run. Larger batches are split. By default it follows the GPU's memory, from 8 to 128."""
     workspace_megabytes: int = 1024
+    """The scratch memory that TensorRT's kernels may use."""
 
     def __post_init__(self) -> None:
-        if min(self.max_batch, self.workspace_megabytes) < 1:
+        if self.workspace_megabytes < 1 or (self.max_batch is not None and self.max_batch < 1):
             raise ValueError("max_batch and workspace_megabytes must be at least 1")
 
 
@@ -30,7 +31,7 @@ class Backend(Protocol):
     hardware: str
     """The processor and the engine, in words."""
     workers: int
-    """How many batches are worth working on at once, each on a thread of its own."""
+    """How many cores may work for it at once. With a GPU, they decode."""
     signatures: Mapping[str, Signature]
     max_batch: int | None
     """The most rows in one run on a GPU, which takes bucketed shapes only. It is None where any shape will do."""
@@ -38,14 +39,17 @@ class Backend(Protocol):
     def run(self, batches: Mapping[str, Batch]) -> Mapping[str, Batch]:
         """Run each named graph on its batch, side by side if the device can. `batching.run_rows` makes the batches."""
 
+    def submit(self, name: str, batch: PaddedBatch) -> Callable[[], Batch]:
+        """Copy a batch and start a graph on it. Calling the result waits for the outputs.
+
+        A GPU returns as soon as it has the copy. Any other device does all the work first.
+        """
+        outputs = self.run({name: batch.arrays()})[name]
+        return lambda: outputs
+
     def single_threaded(self) -> "Backend":
         """Return a backend for the same graphs that computes on the caller's thread and leaves other cores free."""
         return self
 
     def close(self) -> None:
         """Free the graphs' memory."""
-
-
-def gpu_workers() -> int:
-    """A GPU's workers are there to decode, which is the slower part."""
-    return min(usable_cores(), 8)

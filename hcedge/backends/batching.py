@@ -1,82 +1,134 @@
-"""Splitting any number of rows into the batches that a backend takes. All bucketing and padding happens here."""
+"""Splitting any number of rows into the batches that a backend takes. All bucketing happens here."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hcedge.arrays import Array
-from hcedge.backends import Backend, Batch
-from hcedge.bundle.graphs import Signature
+from hcedge.backends import Backend
+from hcedge.backends.padding import Batch, PaddedBatch
+from hcedge.backends.padding import Rows as Rows
+from hcedge.bundle.graphs import Shape, Signature
 
-Rows = Mapping[str, Sequence[Any] | Array]
-"""For each of a graph's inputs, its rows. They may differ in size along the graph's variable axes."""
+Results = dict[str, dict[str, list[Array]]]
+"""By graph and by output, the rows in the order of the input."""
+
+_AxisSizes = Mapping[str, Sequence[int]]  # For each variable axis, its size in every row.
 
 _PADDING_SHARE = 1 / 8  # On a CPU, at most this share of a full run goes into padding.
 
 
-def run_rows(backend: Backend, **work: Rows) -> dict[str, dict[str, list[Array]]]:
+def run_rows(backend: Backend, **work: Rows) -> Results:
     """Run each named graph on its rows, and return each output's rows in the order of the input.
 
     Inputs are padded at the end with zeros, and an output with a variable axis still includes that padding.
     """
-    groups = {name: list(_group(backend.signatures[name], rows, backend.max_batch)) for name, rows in work.items()}
+    return start_rows(backend, **work)()
+
+
+def start_rows(backend: Backend, **work: Rows) -> Callable[[], Results]:
+    """Start what `run_rows` does. The rows are copied before this returns, and calling the result waits for a GPU.
+
+    A caller that starts the next rows before it waits for these has them uploaded while the GPU computes.
+    """
+    plans = [_plan(name, backend.signatures[name], rows, backend.max_batch) for name, rows in work.items()]
+    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*plans)))
+    started = [(name, indices, backend.submit(name, batch)) for name, indices, batch in turns]
     results: dict[str, dict[str, list[Any]]] = {
-        name: {output: [None] * sum(map(len, groups[name])) for output in backend.signatures[name].outputs}
-        for name in work
+        name: {output: [None] * _count(rows) for output in backend.signatures[name].outputs}
+        for name, rows in work.items()
     }
-    for turn in range(max(map(len, groups.values()))):
-        due = {name: parts[turn] for name, parts in groups.items() if turn < len(parts)}
-        batches = {name: stack_rows(backend.signatures[name], work[name], due[name], backend.max_batch) for name in due}
-        for name, outputs in backend.run(batches).items():
-            for output, array in outputs.items():
-                for index, row in zip(due[name], array, strict=False):  # Filler rows come last, and are dropped.
-                    results[name][output][index] = row
-    return results
+
+    def wait() -> Results:
+        for name, indices, outputs in started:
+            for output, array in outputs().items():
+                ordered = results[name][output]
+                for index, row in zip(indices, array, strict=False):  # Filler rows come last, and are dropped.
+                    ordered[index] = row
+        return results
+
+    return wait
 
 
-def stack_rows(signature: Signature, rows: Rows, indices: Sequence[int], max_batch: int | None = None) -> Batch:
-    """Pad these rows into one batch. With `max_batch`, the batch and each variable axis grow to their next bucket."""
-    sizes = {axis: max(sizes) for axis, sizes in _axis_sizes(signature, rows, indices).items()}
+def stack_rows(signature: Signature, rows: Rows, indices: Sequence[int]) -> Batch:
+    """Pad these rows into one batch, of the smallest shape that holds them."""
+    return _pad(signature, rows, indices, _axis_sizes(signature, rows), None).arrays()
+
+
+def batch_buckets(signature: Signature, max_batch: int) -> list[int]:
+    """Return the batch sizes that a GPU runs a graph at: the powers of two, and the largest batch."""
+    largest = min(max_batch, signature.max_batch or max_batch)
+    return [*(1 << power for power in range((largest - 1).bit_length())), largest]
+
+
+def bucketed_shapes(signature: Signature, max_batch: int) -> list[dict[str, Shape]]:
+    """Return every set of input shapes that a GPU can be given for a graph, starting with the largest."""
+    buckets = [batch_buckets(signature, max_batch), *(axis.buckets for axis in signature.axes.values())]
+    return [
+        signature.input_shapes(count, dict(zip(signature.axes, sizes, strict=True)))
+        for count, *sizes in itertools.product(*map(reversed, buckets))
+    ]
+
+
+def _plan(
+    name: str, signature: Signature, rows: Rows, max_batch: int | None
+) -> Iterator[tuple[str, Sequence[int], PaddedBatch]]:
+    """Group rows of similar size, so that little work goes into padding."""
+    sizes = _axis_sizes(signature, rows)
+    costs = list(map(math.prod, zip(*sizes.values(), strict=True))) or [1] * _count(rows)
+    order = sorted(range(len(costs)), key=costs.__getitem__)
     if max_batch:
-        sizes = {axis: min(n for n in signature.axes[axis].buckets if n >= size) for axis, size in sizes.items()}
-        count = min(1 << (len(indices) - 1).bit_length(), max_batch)
-        indices = [*indices, *[indices[0]] * (count - len(indices))]  # The filler must be valid input too.
-    batch = {}
-    for name, tensor in signature.inputs.items():
-        shape = (sizes[size] if isinstance(size, str) else size for size in tensor.row_shape)
-        batch[name] = np.zeros((len(indices), *shape), tensor.dtype)
-        for place, index in enumerate(indices):
-            row = np.asarray(rows[name][index])
-            corner: tuple[Any, ...] = (place, *map(slice, row.shape))
-            batch[name][corner] = row
-    return batch
+        largest = batch_buckets(signature, max_batch)[-1]
+        groups = [order[start : start + largest] for start in range(0, len(order), largest)]
+    else:
+        groups = list(_cpu_groups(signature, order, costs))
+    for group in groups:
+        yield name, group, _pad(signature, rows, group, sizes, max_batch)
 
 
-def _group(signature: Signature, rows: Rows, max_batch: int | None) -> Iterator[list[int]]:
-    """Group the rows' indices by size, so that little work goes into padding."""
-    indices = range(len(next(iter(rows.values()))))
-    axes = _axis_sizes(signature, rows, indices).values()
-    costs = [math.prod(sizes[index] for sizes in axes) for index in indices]
+def _cpu_groups(signature: Signature, order: Sequence[int], costs: Sequence[int]) -> Iterator[list[int]]:
+    room = signature.cpu_run_size
     group: list[int] = []
-    for index in sorted(indices, key=costs.__getitem__):
-        if max_batch:
-            full = len(group) == max_batch
-        else:
-            padding, room = sum(costs[index] - costs[earlier] for earlier in group), signature.cpu_run_size
-            full = (len(group) + 1) * costs[index] > room or padding > _PADDING_SHARE * room
-        if group and full:
+    work = 0
+    for index in order:
+        padding = 0 if signature.packs_rows else len(group) * costs[index] - work
+        if group and (work + padding + costs[index] > room or padding > _PADDING_SHARE * room):
             yield group
-            group = []
+            group, work = [], 0
         group.append(index)
+        work += costs[index]
     if group:
         yield group
 
 
-def _axis_sizes(signature: Signature, rows: Rows, indices: Sequence[int]) -> dict[str, list[int]]:
+def _pad(
+    signature: Signature, rows: Rows, indices: Sequence[int], sizes: _AxisSizes, max_batch: int | None
+) -> PaddedBatch:
+    """With `max_batch`, the batch and each variable axis grow to their next bucket."""
+    count, longest = len(indices), {axis: max(map(sizes[axis].__getitem__, indices)) for axis in sizes}
+    if max_batch:
+        count = min(n for n in batch_buckets(signature, max_batch) if n >= count)
+        longest = {axis: min(n for n in signature.axes[axis].buckets if n >= size) for axis, size in longest.items()}
+    chosen = {name: _take(rows[name], indices) for name in signature.inputs}
+    return PaddedBatch(signature, chosen, signature.input_shapes(count, longest))
+
+
+def _take(rows: Sequence[Any] | Array, indices: Sequence[int]) -> Sequence[Any] | Array:
+    if isinstance(rows, np.ndarray) and list(indices) == list(range(indices[0], indices[-1] + 1)):
+        return rows[indices[0] : indices[-1] + 1]
+    return [rows[index] for index in indices]
+
+
+def _count(rows: Rows) -> int:
+    return len(next(iter(rows.values())))
+
+
+def _axis_sizes(signature: Signature, rows: Rows) -> _AxisSizes:
     return {
-        axis: [np.shape(rows[name][index])[position] for index in indices]
+        axis: [np.asarray(row).shape[position] for row in rows[name]]
         for name, tensor in signature.inputs.items()
         for position, axis in enumerate(tensor.row_shape)
         if isinstance(axis, str)

@@ -117,7 +117,8 @@ def _open_cpu(request: Request, variant: Variant, _: int) -> Backend:
 
     if variant.target != "cpu" and request.target == "auto":
         log.warning("%s is made for a GPU. On a CPU it is right but slow", variant.name)
-    return CpuBackend(variant.verify(request.folder), request.threads, bulk=request.bulk)
+    graphs = {name: graph.open(request.folder) for name, graph in variant.graphs.items()}
+    return CpuBackend(graphs, request.threads, bulk=request.bulk)
 
 
 _OPENERS = {"tensorrt": open_tensorrt, "cuda": _open_cuda, "cpu": _open_cpu}

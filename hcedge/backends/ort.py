@@ -5,17 +5,19 @@ import os
 import sys
 import threading
 from collections.abc import Mapping
-from contextlib import redirect_stdout
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hcedge.backends import Backend, Batch, EngineOptions, gpu_workers
+from hcedge.backends import CLOSED, Backend, Batch
 from hcedge.bundle.graphs import GraphFile
-from hcedge.errors import BundleError, DeviceError, UnavailableError, install_command, needs_extra
+from hcedge.errors import BundleError, DeviceError, InferenceError, UnavailableError, install_command, needs_extra
 from hcedge.host.forks import abandon_on_fork, refuse_forked
 from hcedge.host.machine import cpu_name, usable_cores
+from hcedge.host.progress import log
 
 with needs_extra("cpu", "running a model"):
     import onnxruntime
@@ -23,81 +25,100 @@ with needs_extra("cpu", "running a model"):
 ENGINE = f"ONNX Runtime {onnxruntime.__version__}"
 
 _CUDA = "CUDAExecutionProvider"
+_MOST_CALL_THREADS = 8  # On 16 cores, one meme took 19 ms with 16 threads and 16 ms with 8.
+
+
+class _Sessions:
+    """One process's sessions, by graph and by whether they belong to the single-threaded twin."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.open: dict[tuple[str, bool], Any] = {}
 
 
 class CpuBackend(Backend):
+    """With `bulk`, only single-threaded sessions are loaded."""
+
     max_batch = None
-    _sessions: dict[str, Any]
-    _single_threaded: "CpuBackend | None"
 
     def __init__(self, graphs: Mapping[str, GraphFile], threads: int | None = None, *, bulk: bool = False) -> None:
         self.hardware, self.workers = f"{cpu_name()}, {ENGINE}", threads or usable_cores()
-        self._threads = 1 if bulk else self.workers
-        self._graphs = {name: GraphFile(graph.path.resolve(), graph.signature) for name, graph in graphs.items()}
+        self.call_threads = 1 if bulk else min(self.workers, _MOST_CALL_THREADS)
         self.signatures = {name: graph.signature for name, graph in graphs.items()}
-        self._stamps = self._stamp()
-        self._open()
+        self._graphs, self._is_twin = dict(graphs), False
+        self._by_process: dict[int, _Sessions] = {}
+        self._twin: CpuBackend | None = None
+        with ExitStack() as copies, ThreadPoolExecutor() as pool:
+            paths = list(pool.map(copies.enter_context, [graph.on_disk() for graph in graphs.values()]))
+            sessions = self._sessions().open
+            for name, path in zip(graphs, paths, strict=True):
+                if not self.signatures[name].lazy:
+                    sessions[name, False] = self._load(name, path, twin=False)
+        if self.call_threads > 1:
+            self._twin = copy.copy(self)
+            self._twin._is_twin = True
 
     def single_threaded(self) -> "CpuBackend":
-        """A twin whose towers run on the caller's thread alone. Cores that never wait for each other do more.
+        """Return a twin whose graphs run on the caller's thread alone. Cores that never wait for each other do more.
 
-        It holds the towers' weights a second time, so it is opened on first use.
+        The twin holds the weights a second time, so it is loaded when it is first asked for.
         """
-        self._follow_fork()
-        with self._lock:
-            if self._single_threaded is None and self._threads > 1 and self._stamp() == self._stamps:
-                twin = copy.copy(self)
-                twin._sessions = self._sessions | {
-                    name: self._session(name, 1, arena=False)
-                    for name in self._graphs
-                    if not self.signatures[name].save_memory
-                }
-                self._single_threaded = twin
-        return self._single_threaded or self
+        if (twin := self._twin) is None:
+            return self
+        try:
+            for name, signature in self.signatures.items():
+                if not signature.lazy:
+                    twin._session(name)
+        except BundleError as error:
+            log.warning("Concurrent calls will share their threads, which is slower: %s", error)
+            self._twin = None
+            return self
+        return twin
 
     def close(self) -> None:
-        self._sessions, self._single_threaded = {}, None
-
-    def _open(self) -> None:
-        self._sessions = {name: self._session(name, self._threads) for name in self._graphs}
-        self._single_threaded = None
-        self._lock, self._process = threading.Lock(), os.getpid()
-
-    def _follow_fork(self) -> None:
-        """A fork copies a session without its threads."""
-        if self._process != os.getpid():
-            if self._stamp() != self._stamps:
-                raise BundleError("the bundle changed on disk since it was loaded: create the Classifier again")
-            self._open()
-
-    def _stamp(self) -> list[tuple[int, int]] | None:
-        """Tells whether the graphs on disk are still those that were checked and loaded."""
-        try:
-            return [
-                (status.st_ino, status.st_mtime_ns) for status in (graph.path.stat() for graph in self._graphs.values())
-            ]
-        except OSError:
-            return None
-
-    def _session(self, name: str, threads: int, *, arena: bool = True) -> Any:
-        return open_session(
-            self._graphs[name].path, threads, arena=arena, save_memory=self.signatures[name].save_memory
-        )
+        """A call that is running keeps its session until it ends."""
+        self._graphs.clear()
+        self._by_process.clear()
 
     def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
-        self._follow_fork()
-        return {
-            name: dict(zip(self.signatures[name].outputs, self._sessions[name].run(None, batch), strict=True))
-            for name, batch in batches.items()
-        }
+        return {name: self._run(name, batch) for name, batch in batches.items()}
+
+    def _run(self, name: str, batch: Batch) -> Batch:
+        session, outputs = self._session(name), list(self.signatures[name].outputs)
+        try:
+            return dict(zip(outputs, session.run(outputs, batch), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise InferenceError(f"{ENGINE} failed to run the {name} graph: {error}") from error
+
+    def _sessions(self) -> _Sessions:
+        """A fork copies sessions without their threads, so each process loads its own.
+
+        `setdefault` is atomic, so the threads of a new process agree on one lock before any of them loads.
+        """
+        return self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _Sessions())
+
+    def _session(self, name: str) -> Any:
+        sessions, twin = self._sessions(), self._is_twin and not self.signatures[name].save_memory
+        if (name, twin) not in sessions.open:
+            with sessions.lock:
+                if (graph := self._graphs.get(name)) is None:
+                    raise ValueError(CLOSED)
+                if (name, twin) not in sessions.open:
+                    with graph.on_disk() as path:
+                        sessions.open[name, twin] = self._load(name, path, twin=twin)
+        return sessions.open[name, twin]
+
+    def _load(self, name: str, path: Path, *, twin: bool) -> Any:
+        threads = 1 if twin else self.call_threads
+        return open_session(path, threads, arena=not twin, save_memory=self.signatures[name].save_memory)
 
 
 class CudaBackend(Backend):
-    max_batch = EngineOptions.max_batch
+    max_batch = 8
 
     def __init__(self, graphs: Mapping[str, GraphFile], index: int) -> None:
         self.hardware = f"GPU {index}, {ENGINE} with its CUDA provider"
-        self._index, self._process, self.workers = index, os.getpid(), gpu_workers()
+        self._index, self._process, self.workers = index, os.getpid(), usable_cores()
         self.signatures = {name: graph.signature for name, graph in graphs.items()}
         self._sessions = {name: _cuda_session(graph.path, index) for name, graph in graphs.items()}
 

@@ -1,41 +1,93 @@
-"""The check on the device. FP16 faults depend on the GPU and the TensorRT version, so export cannot rule them out.
+"""The check on the device. FP16 faults depend on the GPU and its software, so export cannot rule them out.
 
 Probes are generated inputs and the reference's results for them, as named arrays with one row for each probe.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from hcedge.arrays import Array
-from hcedge.backends import Backend
-from hcedge.backends.batching import run_rows
+from hcedge.backends import Backend, PaddedBatch
+from hcedge.backends.batching import bucketed_shapes, run_rows
+from hcedge.bundle.graphs import Shape, Signature, Tensor
+
+_Values = dict[str, list[Array]]
 
 
 def probe_errors(
     backend: Backend, arrays: Mapping[str, Array], names: Mapping[str, Mapping[str, str]]
 ) -> dict[str, float]:
-    """Return each graph's largest error on a row, relative to the expected row's length where that is above 1.
+    """Return each graph's largest error on a row. `names` gives the array of each graph's inputs and outputs.
 
-    `names` gives each graph's arrays. A graph is fed the actual outputs of the graphs before it, so errors add up as
-    they do in use. The probes run together and then one by one, because a GPU picks its kernels by shape.
+    A GPU picks its kernels by shape, so it first runs every shape that it can be given, which also warms each one.
+    Then the probes run together and one by one. There a graph is fed the actual outputs of the graphs before it, so
+    that errors add up as they do in use.
     """
     errors: dict[str, list[float]] = {graph: [] for graph in names}
+    if backend.max_batch:
+        for graph, bound in names.items():
+            probes = {name: list(arrays[array]) for name, array in bound.items()}
+            for turn, shapes in enumerate(bucketed_shapes(backend.signatures[graph], backend.max_batch)):
+                errors[graph] += _shape_errors(backend, graph, shapes, probes, turn)
     for rows in (slice(None), *(slice(row, row + 1) for row in range(max(map(len, arrays.values()))))):
         values = {name: list(array[rows]) for name, array in arrays.items()}
         for graph, bound in names.items():
-            inputs = {
-                name: [
-                    np.trim_zeros(row, "b") if tensor.dtype == "int32" and row.ndim == 1 else row
-                    for row in values[bound[name]]
-                ]
-                for name, tensor in backend.signatures[graph].inputs.items()
-            }
+            inputs = _inputs(backend.signatures[graph], {name: values[array] for name, array in bound.items()})
             for name, actual in run_rows(backend, **{graph: inputs})[graph].items():
                 errors[graph] += map(_error, actual, values[bound[name]])
                 values[bound[name]] = actual
     return {graph: float(np.max(found)) for graph, found in errors.items()}
 
 
+def _shape_errors(
+    backend: Backend, graph: str, shapes: Mapping[str, Shape], probes: _Values, turn: int
+) -> Iterator[float]:
+    """Run one shape, filled with the probes that suit it. If none does, its outputs only have to be finite."""
+    signature = backend.signatures[graph]
+    inputs, first = _inputs(signature, probes), next(iter(shapes))
+    suitable = [
+        index
+        for index in range(len(inputs[first]))
+        if all(_suits(signature, name, inputs[name][index].shape, shape[1:]) for name, shape in shapes.items())
+    ]
+    chosen = [suitable[(turn + row) % len(suitable)] for row in range(shapes[first][0])] if suitable else [0]
+    rows = {name: [_crop(inputs[name][index], shape[1:]) for index in chosen] for name, shape in shapes.items()}
+    for name, actual in backend.submit(graph, PaddedBatch(signature, rows, shapes))().items():
+        if suitable:
+            yield from map(_error, actual, (probes[name][index] for index in chosen))
+        elif not np.isfinite(actual[0]).all():
+            yield float("nan")
+
+
+def _suits(signature: Signature, name: str, row: Shape, padded: Shape) -> bool:
+    """Whether padding a row to this shape leaves its expected outputs as they are."""
+    return all(
+        size == room or (size < room and isinstance(axis, str) and not signature.axes[axis].padding_matters)
+        for axis, size, room in zip(signature.inputs[name].row_shape, row, padded, strict=True)
+    )
+
+
+def _inputs(signature: Signature, values: _Values) -> _Values:
+    return {name: [_unpadded(tensor, row) for row in values[name]] for name, tensor in signature.inputs.items()}
+
+
+def _unpadded(tensor: Tensor, row: Array) -> Array:
+    """Rows of ids differ in length, so they are stored with zeros at their end."""
+    is_ids = tensor.dtype == "int32" and len(tensor.row_shape) == 1 and isinstance(tensor.row_shape[0], str)
+    return np.trim_zeros(row, "b") if is_ids else row
+
+
+def _crop(row: Array, shape: Shape) -> Array:
+    return row[tuple(map(slice, shape))]
+
+
 def _error(actual: Array, expected: Array) -> float:
+    """For integers, return the share that differ. For floats, return the distance.
+
+    The distance is relative to the expected row's length where that is above 1.
+    """
+    actual = _crop(actual, expected.shape)
+    if np.issubdtype(expected.dtype, np.integer):
+        return float(np.mean(actual != expected))
     return float(np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1))

@@ -1,6 +1,7 @@
 """Named graphs. Each declares its inputs, outputs and shape ranges, so a backend needs to know nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,22 +10,33 @@ import msgspec
 
 from hcedge.bundle.external_data import weight_locations
 from hcedge.bundle.files import File
+from hcedge.bundle.snapshots import Snapshot, private_copies
 from hcedge.errors import BundleError
 
+Shape = tuple[int, ...]
 
-class Tensor(msgspec.Struct, frozen=True):
+
+class Tensor(msgspec.Struct, frozen=True, omit_defaults=True):
     """An input or output. Its first axis is the batch, which `row_shape` leaves out. A name is a variable axis."""
 
     dtype: Literal["uint8", "int32", "float32"]
     row_shape: tuple[int | str, ...] = ()
+    divisor: int = 1
+    """An output's variable axes are this many times shorter than those of the inputs."""
+
+    def shape(self, rows: int, sizes: Mapping[str, int]) -> Shape:
+        """Return the tensor's shape in a batch of so many rows, whose variable axes have these sizes."""
+        return rows, *(sizes[size] // self.divisor if isinstance(size, str) else size for size in self.row_shape)
 
 
-class Axis(msgspec.Struct, frozen=True):
+class Axis(msgspec.Struct, frozen=True, omit_defaults=True):
     """The range of a variable axis. A GPU pads it to the next of `buckets`, the last of which is the largest size."""
 
     smallest: int
     typical: int
     buckets: tuple[int, ...]
+    padding_matters: bool = False
+    """Whether padding moves the outputs, so that a probe's expected outputs hold at its own size only."""
 
 
 class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -37,29 +49,49 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     axes: dict[str, Axis] = {}
     save_memory: bool = False
     """Whether to give up some speed for memory when the weights take gigabytes, as the full cross head's do."""
+    max_batch: int | None = None
+    """The most rows in one run on a GPU, for a graph whose rows are too large for the device's own largest batch."""
+    lazy: bool = False
+    """Whether many users never call the graph, so that a CPU loads it on first use."""
+    packs_rows: bool = False
+    """Whether the graph drops the padding itself on a CPU, so that a run's work is the sum of its rows' sizes."""
 
-    def output_shapes(self, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    def input_shapes(self, rows: int, sizes: Mapping[str, int]) -> dict[str, Shape]:
+        """Return the inputs' shapes for a batch of so many rows, whose variable axes have these sizes."""
+        return {name: tensor.shape(rows, sizes) for name, tensor in self.inputs.items()}
+
+    def output_shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
         """Return the outputs' shapes for a batch whose inputs have these shapes."""
         sizes = {
-            axis: n
+            axis: size
             for name, shape in inputs.items()
-            for axis, n in zip(("batch", *self.inputs[name].row_shape), shape, strict=True)
+            for axis, size in zip(self.inputs[name].row_shape, shape[1:], strict=True)
+            if isinstance(axis, str)
         }
-        return {
-            name: (sizes["batch"], *(sizes[n] if isinstance(n, str) else n for n in tensor.row_shape))
-            for name, tensor in self.outputs.items()
-        }
+        rows = next(iter(inputs.values()))[0]
+        return {name: tensor.shape(rows, sizes) for name, tensor in self.outputs.items()}
 
 
 @dataclass(frozen=True)
 class GraphFile:
-    """A graph that a backend can load."""
+    """A graph that a backend can load. Without `snapshots` it is the caller's own file, and is loaded as it is."""
 
     path: Path
     signature: Signature
+    snapshots: tuple[Snapshot, ...] = ()
+    """The ONNX file and its weights, if they belong to a bundle."""
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """Give the path to load, which is valid inside the block. For a bundle's graph, it is a checked copy."""
+        if not self.snapshots:
+            yield self.path
+            return
+        with private_copies(*self.snapshots) as paths:
+            yield paths[0]
 
 
-class Graph(msgspec.Struct, frozen=True):
+class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     """An ONNX file and the file beside it that holds its weights."""
 
     onnx: File
@@ -69,14 +101,26 @@ class Graph(msgspec.Struct, frozen=True):
     """For each input and output, the name of its array among the bundle's probes."""
     probe_limit: float
     """The largest error on the probes that a GPU may have."""
+    cuda: File | None = None
+    """The same graph over the same weights, written with the fused operators of ONNX Runtime's CUDA provider."""
 
-    def confined(self, folder: Path) -> GraphFile:
-        """Check that loading the graph would read no file but its own weights."""
-        path = folder / self.onnx.path
+    @property
+    def files(self) -> list[File]:
+        return [file for file in (self.onnx, self.weights, self.cuda) if file]
+
+    def open(self, folder: Path, *, fused: bool = False) -> GraphFile:
+        """Check that loading the graph would read no file but its own weights, which are checked as they are loaded.
+
+        With `fused`, give the form for the CUDA provider if there is one.
+        """
+        onnx = self.cuda if fused and self.cuda else self.onnx
+        path = folder / onnx.path
         try:
-            named = {path.parent / name.decode() for name in weight_locations(path.read_bytes())}
+            named = {path.parent / name.decode() for name in weight_locations(onnx.read(folder))}
         except (ValueError, RecursionError) as error:
             raise BundleError(f"{path} is damaged: {error}") from error
         if strays := named - {folder / self.weights.path}:
             raise BundleError(f"{path} would read {strays.pop()}, which is not its weights file")
-        return GraphFile(path, self.signature)
+        return GraphFile(path, self.signature, (Snapshot(onnx, folder), Snapshot(self.weights, folder)))
+
+    confined = open

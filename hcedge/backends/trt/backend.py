@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from hcedge.backends import Backend, Batch, gpu_workers
+from hcedge.backends import Backend, Batch
 from hcedge.backends.trt.engines import Engine
 from hcedge.backends.trt.gpu import Gpu
 from hcedge.backends.trt.runner import Runner
 from hcedge.host.forks import refuse_forked
+from hcedge.host.machine import usable_cores
 
 
 class TensorRtBackend(Backend):
@@ -20,7 +21,7 @@ class TensorRtBackend(Backend):
         self._gpu, self._lock, self._process = gpu, threading.Lock(), os.getpid()
         first = next(iter(engines.values()))
         library = first.library
-        self.hardware, self.workers = f"{gpu.name}, {library.name}", gpu_workers()
+        self.hardware, self.workers = f"{gpu.name}, {library.name}", usable_cores()
         self.signatures = {name: engine.signature for name, engine in engines.items()}
         self.max_batch = first.max_batch
         self._runners: dict[str, Runner] = {}

@@ -117,7 +117,7 @@ def variant_engines(
             library,
             folder / graph.onnx.path,
             graph.signature,
-            options.max_batch,
+            options.max_batch or 8,
             options.workspace_megabytes,
             gpu_name,
             f"graph {graph.onnx.sha256}; weights {graph.weights.sha256}",

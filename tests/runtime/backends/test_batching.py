@@ -2,13 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hcedge.backends import Backend
 from hcedge.backends.batching import run_rows
 from hcedge.bundle.graphs import Axis, Signature, Tensor
 
 BUCKETS = (4, 16, 40)
 
 
-class Summing:
+class Summing(Backend):
     """A backend whose one graph sums each row, and which records the shapes that it was given."""
 
     def __init__(self, max_batch):

@@ -1,14 +1,149 @@
-import os
+"""What was verified is what runs: in the first sessions, in those that are loaded later, and after a fork."""
 
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import msgspec
+import numpy as np
 import pytest
 
-from hcedge import BundleError, Classifier
+from hcedge import BundleError, Classifier, InferenceError
+from hcedge.backends import ort
+from hcedge.backends.batching import run_rows
+from hcedge.bundle.index import Bundle
+
+SCORE_CHANGE_AND_FORK = """
+import os, sys, pathlib
+from hcedge import Classifier
+from hcedge.backends.batching import run_rows
+import numpy as np
+def features(backend):
+    return run_rows(backend, text={"token_ids": [np.int32([5, 6, 7])], "lengths": [3]})["text"]["features"][0]
+backend = Classifier(sys.argv[1], "cpu", "fp32", threads=2).backend
+before = features(backend)
+for path in pathlib.Path(sys.argv[1]).rglob("*.onnx*"):
+    path.write_bytes(b"")
+if child := os.fork():
+    os.waitpid(child, 0)
+print(*(np.allclose(features(each), before, atol=1e-5) for each in (backend, backend.single_threaded())), flush=True)
+"""
 
 
-def test_a_forked_worker_refuses_a_bundle_that_changed_on_disk(bundle_copy, memes, monkeypatch):
+def overwrite(folder):
+    for path in folder.rglob("*.data"):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size))
+
+
+def rename(folder):
+    (folder / "cpu-fp32").rename(folder / "earlier")
+    (folder / "cpu-int8").rename(folder / "cpu-fp32")
+
+
+def open_graphs(folder):
+    (variant,) = (variant for variant in Bundle.read(folder).variants if variant.name == "cpu-fp32")
+    return {name: variant.graphs[name].open(folder) for name in ("image", "text", "head")}
+
+
+def text_features(backend):
+    rows = {"token_ids": [np.int32([5, 6, 7])], "lengths": [3]}
+    return run_rows(backend, text=rows)["text"]["features"][0]
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The graph and the threads of every session that is opened."""
+    opened, open_session = [], ort.open_session
+
+    def watched(path, threads, **options):
+        opened.append((path.stem, threads))
+        time.sleep(0.01)
+        return open_session(path, threads, **options)
+
+    monkeypatch.setattr(ort, "open_session", watched)
+    return opened
+
+
+@pytest.mark.parametrize("change", [overwrite, rename, shutil.rmtree])
+def test_a_changed_bundle_never_runs_in_the_twin_or_after_a_fork(bundle_copy, memes, monkeypatch, change):
     classifier = Classifier(bundle_copy, "cpu", "fp32", threads=2)
-    (bundle_copy / "cpu-fp32").rename(bundle_copy / "earlier")
-    (bundle_copy / "cpu-int8").rename(bundle_copy / "cpu-fp32")
+    score, features = classifier.predict(memes[0].image, "tea").score, text_features(classifier.backend)
+    change(bundle_copy)
+    for process in (os.getpid(), -1):
+        monkeypatch.setattr(os, "getpid", lambda process=process: process)
+        assert classifier.predict(memes[0].image, "tea").score == score
+        assert classifier.backend.single_threaded() is not classifier.backend
+        assert text_features(classifier.backend.single_threaded()) == pytest.approx(features, abs=1e-5)
+
+
+def test_truncating_the_weights_kills_neither_a_process_nor_its_fork(bundle_copy):
+    command = [sys.executable, "-c", SCORE_CHANGE_AND_FORK, bundle_copy]
+    assert subprocess.check_output(command, text=True, timeout=60).split() == ["True"] * 4
+
+
+def test_weights_that_change_before_they_are_loaded_are_refused(bundle_copy):
+    graphs = open_graphs(bundle_copy)
+    overwrite(bundle_copy)
+    with pytest.raises(BundleError, match="is damaged"):
+        ort.CpuBackend(graphs)
+
+
+def test_a_lazy_graph_is_loaded_on_first_use_from_what_was_verified(bundle_copy, fp32, loads):
+    graph = open_graphs(bundle_copy)["text"]
+    backend = ort.CpuBackend({"text": replace(graph, signature=msgspec.structs.replace(graph.signature, lazy=True))}, 2)
+    backend.single_threaded()
+    assert loads == []
+    overwrite(bundle_copy)
+    assert text_features(backend) == pytest.approx(text_features(fp32.backend), abs=1e-5)
+    assert loads == [("text", 2)]
+
+
+def test_threads_load_each_graph_once_after_a_fork(bundle, loads, monkeypatch):
+    backend, together = ort.CpuBackend(open_graphs(bundle), 2), threading.Barrier(6)
+    loads.clear()
     monkeypatch.setattr(os, "getpid", lambda: -1)
-    with pytest.raises(BundleError, match="changed on disk"):
-        classifier.predict(memes[0].image, "tea")
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda _: (together.wait(), text_features(backend)), range(6)))
+    assert loads == [("text", 2)]
+
+
+def test_a_lone_call_gets_at_most_eight_threads(bundle, loads):
+    backend = ort.CpuBackend({"head": open_graphs(bundle)["head"]}, 16)
+    assert (backend.workers, loads) == (16, [("head", 8)])
+
+
+def test_a_closed_or_failing_backend_raises_a_typed_error(bundle):
+    backend = ort.CpuBackend(open_graphs(bundle), 2)
+    with pytest.raises(InferenceError, match="text graph"):
+        run_rows(backend, text={"token_ids": [np.int32([5, 10**9])], "lengths": [2]})
+    twin = backend.single_threaded()
+    backend.close()
+    for closed in (backend, twin):
+        with pytest.raises(ValueError, match="closed"):
+            text_features(closed)
+
+
+def test_private_copies_leave_nothing_behind(bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    killed, graphs = tmp_path / "hcedge-weights-killed", open_graphs(bundle)
+    killed.mkdir()
+    with graphs["head"].on_disk() as in_use:
+        for folder in (killed, in_use.parent):
+            os.utime(folder, (0, 0))
+        ort.CpuBackend(graphs, 1)
+        assert list(tmp_path.iterdir()) == [in_use.parent]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_room_for_a_copy_loading_says_so_and_a_running_classifier_goes_on(bundle, tmp_path, monkeypatch):
+    backend = ort.CpuBackend(open_graphs(bundle), 2)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    assert np.isfinite(text_features(backend.single_threaded())).all()
+    with pytest.raises(BundleError, match="Set TMPDIR"):
+        Classifier(bundle, "cpu")
