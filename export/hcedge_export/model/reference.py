@@ -35,6 +35,8 @@ class Model:
     """How the model came about, and what was assumed about it."""
     trained_on: frozenset[str] = frozenset()
     """Content hashes of the images that the head was fitted to."""
+    ocr_scripts: tuple[str, ...] = ()
+    """The names or files of the further scripts that OCR read during training."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -117,11 +119,16 @@ class TorchBackend(Backend):
         return {"features": self._clip.encode_image(normalised.permute(0, 3, 1, 2)).cpu().numpy()}
 
 
-def graph_signatures(backbone: Backbone, head: Head | None = None) -> dict[str, Signature]:
-    """Return the signatures of the towers' graphs, and of the head's if there is a head."""
+def graph_signatures(backbone: Backbone, head: Head | None = None, *, packed: bool = False) -> dict[str, Signature]:
+    """Return the signatures of the towers' graphs, and of the head's if there is a head.
+
+    `packed` is for graphs in a dialect that packs captions, as the CPU's do.
+    """
     image, text = backbone.spec.architecture.vision_cfg, backbone.spec.architecture.text_cfg
     towers = {
         "image": image_signature(image.image_size, image.width),
-        "text": text_signature(text.context_length, text.width, causal=backbone.tokenization.padding is None),
+        "text": text_signature(
+            text.context_length, text.width, causal=backbone.tokenization.padding is None, packed=packed
+        ),
     }
     return towers | ({"head": head_signature(image.width, text.width, head.shape.outputs)} if head else {})
