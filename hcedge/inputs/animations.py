@@ -1,7 +1,5 @@
 """Choosing which frames of an animation to score, at a bounded cost."""
 
-import io
-import weakref
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,27 +8,18 @@ from PIL import Image
 from hcedge.arrays import Floats
 from hcedge.inputs.limits import Limits
 
-_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # viewers show only the first page of the others
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # Viewers show only the first page of the others.
+# Browsers show a frame that states a duration of at most 10 ms for 100 ms.
+_IGNORED_MILLISECONDS, _DEFAULT_MILLISECONDS = 10, 100
 
 
-class WatchedFile(io.BytesIO):
-    """Stops Pillow at the frame limit. It counts a GIF's frames by walking them, and there may be millions."""
-
-    _image: "weakref.ref[Image.Image] | None" = None
-
-    def watch(self, image: Image.Image, limits: Limits) -> None:
-        self._image, self._limits = weakref.ref(image), limits
-
-    def read(self, size: int | None = -1) -> bytes:
-        if self._image and (image := self._image()):
-            self._limits.check(decoded_frames=image.tell())
-        return super().read(size)
+def is_animation(image: Image.Image) -> bool:
+    return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
 
 
 def sampled_frames(image: Image.Image, limits: Limits, windows: int) -> Iterator[int]:
-    """Move `image` to each frame to score, and give its number. Every limit is checked before any decoding."""
-    if image.format not in _ANIMATED_FORMATS or not getattr(image, "is_animated", False):
-        limits.check(views=windows)
+    """Move `image` to each frame to score, and yield its number. Every limit is checked before any decoding."""
+    if not is_animation(image):
         yield 0
         return
     count: int = image.n_frames  # type: ignore[attr-defined]
@@ -39,20 +28,20 @@ def sampled_frames(image: Image.Image, limits: Limits, windows: int) -> Iterator
     def visit(numbers: Iterable[int]) -> Iterator[int]:
         for number in numbers:
             image.seek(number)
-            megapixels = image.width * image.height / 1e6  # a GIF's later frames can enlarge it
-            limits.check(megapixels=megapixels, decoded_megapixels=count * megapixels)
+            limits.check_size(*image.size)  # A GIF's later frames can enlarge it.
+            limits.check(decoded_megapixels=count * image.width * image.height / 1e6)
             image.load()
             yield number
 
     durations = np.ones(count)
     for number in visit(range(count) if count > limits.frames else ()):
         stated = image.info.get("duration", 0)
-        durations[number] = stated if stated > 10 else 100  # as browsers play them
-    yield from visit(_spread(durations, limits.frames))
+        durations[number] = stated if stated > _IGNORED_MILLISECONDS else _DEFAULT_MILLISECONDS
+    yield from visit(spread_frames(durations, limits.frames))
 
 
-def _spread(durations: Floats, count: int) -> list[int]:
-    """The first frame, which previews show, and `count - 1` more at even steps of the running time.
+def spread_frames(durations: Floats, count: int) -> list[int]:
+    """Choose the first frame, which previews show, and `count - 1` more at even steps of the running time.
 
     A frame that is on screen for several steps gives up its spare turns to the frames not yet taken.
     """

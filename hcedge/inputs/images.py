@@ -1,4 +1,4 @@
-"""From a file, bytes, PIL image or array to the upright RGB frames that a viewer sees."""
+"""Turning a file, bytes, a PIL image or an array into the upright sRGB frames that a browser would show."""
 
 import hashlib
 import os
@@ -8,37 +8,26 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-import pi_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
 from hcedge.arrays import Pixels
 from hcedge.errors import InputError
-from hcedge.inputs.animations import WatchedFile, sampled_frames
+from hcedge.inputs import decoding, video
+from hcedge.inputs.animations import sampled_frames
+from hcedge.inputs.appearance import as_seen
 from hcedge.inputs.limits import Limits
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
 
-# Raise this whenever a change here alters any pixel: cached training features are keyed by it.
-DECODING_VERSION = 1
+# Raise this whenever a change to decoding alters any pixel, because cached training features are keyed by it.
+DECODING_VERSION = 2
 
-_FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIF")
-_MID_GREY = (128, 128, 128)  # white and black lettering both stay visible on it
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-
-if "HEIF" not in Image.OPEN:
-    pi_heif.register_heif_opener(thumbnails=False)
+_MID_GREY = (128, 128, 128)  # White and black lettering both stay visible on it.
+_SUFFIXES_BEYOND_PILLOW = (".heic", ".heif", ".mp4", ".webm")
 
 
 def read_file(path: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:
-    """An image file's bytes, which may be what was given."""
+    """Return the bytes of an image file. Bytes are returned as they are."""
     if isinstance(path, bytes):
         return path
     try:
@@ -58,94 +47,89 @@ def content_hash(path: Path | bytes, limits: Limits) -> str:
 
 
 def is_image(path: Path) -> bool:
-    """Whether `path` is meant as one image, by its name or else by its content."""
+    """Tell whether `path` is meant as one image, by its name or else by its first bytes."""
     if path.is_dir():
         return False
+    if path.suffix.lower() in (*Image.registered_extensions(), *_SUFFIXES_BEYOND_PILLOW):
+        return True
     with suppress(OSError):
-        return path.suffix.lower() in Image.registered_extensions() or (
-            path.is_file() and bool(Image.open(path, formats=_FORMATS))
-        )
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(decoding.SIGNATURE_BYTES)
+            return bool(decoding.format_of(start) or video.container_of(start))
     return False
 
 
 def frames(
-    source: ImageSource, limits: Limits, windows: int = 1, enough: int | None = None
+    source: ImageSource, limits: Limits, windows: int = 1, enough: int | None = None, *, keep_alpha: bool = False
 ) -> Iterator[tuple[int, Image.Image]]:
-    """The frames to score, in RGB, each with its number. One is valid until the next is asked for.
+    """Yield the frames to score in RGB, each with its number. A frame is valid until the next one is asked for.
 
-    `windows` is how many caption windows each frame will be paired with. A JPEG is decoded at a half, a quarter or an
-    eighth of its size if that leaves `enough` pixels on each side.
+    Args:
+        windows: How many caption windows each frame will be paired with, which counts towards the limit of views.
+        enough: Decode a JPEG at a half, a quarter or an eighth of its size if that leaves this many pixels a side.
+        keep_alpha: Yield a frame that has transparency as RGBA, and leave it to the caller to `flatten` it.
     """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
         raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
+    limits.check(views=windows)
     with _as_input_error():
-        image = _open(source, limits)
-        if 0 in image.size:
-            raise InputError("the image has no pixels")
-        limits.check(megapixels=image.width * image.height / 1e6)
-        if enough and image is not source:
-            image.draft(None, (enough, enough))
-        position = image.tell()
-        for number in sampled_frames(image, limits, windows):
-            yield number, _as_seen(image)
-        if image is source and image.tell() != position:
-            image.seek(position)
+        for number, stored in _stored_frames(source, limits, windows, enough):
+            frame = as_seen(stored)
+            yield number, frame if keep_alpha else flatten(frame)
+
+
+def flatten(frame: Image.Image) -> Image.Image:
+    """Composite an RGBA frame on mid-grey. An RGB frame is returned as it is."""
+    if frame.mode == "RGB":
+        return frame
+    backdrop = Image.new("RGB", frame.size, _MID_GREY)
+    backdrop.paste(frame, mask=frame)
+    return backdrop
+
+
+def _stored_frames(
+    source: ImageSource, limits: Limits, windows: int, enough: int | None
+) -> Iterator[tuple[int, Image.Image]]:
+    """Yield the frames to score as the file stores them, before orientation and colour are applied."""
+    if isinstance(source, Image.Image):
+        image = source
+        limits.check_size(*image.size)
+    elif isinstance(source, np.ndarray):
+        image = _from_array(source, limits)
+    else:
+        data = read_file(source, limits) if isinstance(source, str | os.PathLike) else source
+        limits.check(file_megabytes=len(data) / 1e6)
+        data = bytes(data)
+        if container := video.container_of(data):
+            yield from video.sampled_frames(data, container, limits, windows)
+            return
+        image = decoding.open_image(data, limits, enough)
+    position = image.tell()
+    for number in sampled_frames(image, limits, windows):
+        yield number, image
+    if image is source and image.tell() != position:
+        image.seek(position)
+
+
+def _from_array(array: Pixels, limits: Limits) -> Image.Image:
+    if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+        raise InputError(
+            "an image array must be uint8, shaped [height, width] or [height, width, 1 to 4 channels], "
+            f"not {array.dtype} {array.shape}"
+        )
+    height, width = array.shape[:2]
+    limits.check_size(width, height)
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
 @contextmanager
 def _as_input_error() -> Iterator[None]:
     try:
         yield
-    except InputError:
+    except (InputError, MemoryError):  # A lack of memory is not the meme's fault.
         raise
-    except UnidentifiedImageError as error:
-        raise InputError(f"not a readable image: hcedge reads {', '.join(_FORMATS)}") from error
     except Image.DecompressionBombError as error:
         raise InputError(f"the image is far past the limit of megapixels. Pillow says: {error}") from error
-    except Exception as error:  # Pillow's decoders raise a dozen types on damaged files
+    except Exception as error:  # The decoders raise a dozen types on damaged files.
         raise InputError(f"cannot decode the image: {error}") from error
-
-
-def _open(source: ImageSource, limits: Limits) -> Image.Image:
-    if isinstance(source, Image.Image):
-        return source
-    if isinstance(source, np.ndarray):
-        if source.dtype != np.uint8 or source.ndim != 3 or source.shape[2] != 3:
-            raise InputError(f"an image array must be uint8 [height, width, 3], not {source.dtype} {source.shape}")
-        limits.check(megapixels=source.size / 3e6)
-        return Image.fromarray(source)
-    data = read_file(source, limits) if isinstance(source, str | os.PathLike) else source
-    limits.check(file_megabytes=len(data) / 1e6)
-    file = WatchedFile(data)
-    image = Image.open(file, formats=_FORMATS)
-    if image.format == "GIF":
-        file.watch(image, limits)
-    return image
-
-
-def _as_seen(image: Image.Image) -> Image.Image:
-    image.load()
-    turn = None
-    with suppress(Exception):  # viewers ignore broken EXIF too
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        layer = image.convert("RGBA")
-        image = Image.new("RGB", layer.size, _MID_GREY)
-        image.paste(layer, mask=layer)
-    elif image.mode != "RGB":
-        image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale 16-bit grey, which Pillow's own conversion would clip to white."""
-    if image.mode in ("I", "F"):
-        raise InputError("signed and 32-bit samples have no agreed white level: save the image with 8 or 16 bits")
-    if not image.mode.startswith("I;16"):
-        return image
-    samples = np.asarray(image)
-    grey = Image.fromarray((samples >> 8).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(samples != image.info["transparency"]))
-    return grey

@@ -7,19 +7,25 @@ from hcedge.errors import InputError
 
 @dataclass(frozen=True)
 class Limits:
-    """A meme past one of these is refused. Only `frames` is no refusal: a longer animation is sampled."""
+    """A meme past one of these limits is refused. The exception is `frames`: a longer animation is sampled."""
 
     file_megabytes: float = 64
     megapixels: float = 100
     caption_characters: int = 5000
     frames: int = 8
-    """Frames of an animation that are scored."""
+    """How many frames of an animation are scored."""
     decoded_frames: int = 1000
-    """Frames that an animation may have: reaching a frame means decoding all before it."""
+    """How many frames an animation may have. Reaching a frame means decoding all those before it."""
     decoded_megapixels: float = 500
-    """Pixels of all of an animation's frames together."""
+    """The pixels of all of an animation's frames together."""
     views: int = 256
-    """LabelledScores frames times caption windows."""
+    """The scored frames times the caption's windows."""
+    side_pixels: int = 65_535
+    """The width or the height. Resizing takes memory in proportion to the longer side, whatever the area."""
+    scans: int = 100
+    """The passes over a JPEG. An ordinary progressive file has about 10."""
+    scanned_megapixels: float = 2000
+    """A JPEG's scans times its megapixels."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -34,3 +40,9 @@ class Limits:
                 raise InputError(
                     f"{amount:.10g} {what} is past the limit of {limit:g} (raise the limit {name} to allow it)"
                 )
+
+    def check_size(self, width: int, height: int) -> None:
+        """Refuse a frame that is empty or too large."""
+        if not (width and height):
+            raise InputError("the image has no pixels")
+        self.check(megapixels=width * height / 1e6, side_pixels=max(width, height))

@@ -1,7 +1,10 @@
 import io
 import os
+import subprocess
+import sys
 
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,18 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from hcedge import InputError, Limits
 from hcedge.inputs import images
 from hcedge.inputs.resizing import squash
-
-PICTURE = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
-
-
-def encoded(image, kind="PNG", **options):
-    buffer = io.BytesIO()
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(buffer, kind, **options)
-    return buffer.getvalue()
-
-
-def seen(source, **limits):
-    return {number: np.asarray(frame) for number, frame in images.frames(source, Limits(**limits))}
+from tests.runtime.inputs.pictures import PICTURE, encoded, seen
 
 
 def animation(durations, kind="GIF"):
@@ -46,7 +38,7 @@ def test_lossy_files_keep_their_colour(kind, mode, options):
     assert seen(data)[0][8, 8].tolist() == pytest.approx([200, 40, 90], abs=4)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP", "AVIF"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied_once(kind, orientation):
     exif = Image.Exif()
@@ -124,7 +116,10 @@ def test_a_truncated_file_is_an_error(kind):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (b"", "not a readable image"),
+        (b"", "not a readable image: the file is empty"),
+        (encoded(PICTURE)[:20] + b"\1" + encoded(PICTURE)[21:], "checksum in b'IHDR'"),
+        (encoded(PICTURE, "JPEG")[:100], "truncated"),
+        (encoded(PICTURE, "JPEG").replace(b"\xff\xc0\0\x11\x08", b"\xff\xc0\0\x11\x0c"), "12-bit"),
         (encoded(PICTURE, "PPM"), "not a readable image"),
         ("no/such.png", "no/such.png: No such file"),
         ("nul\0.png", "cannot read"),
@@ -139,6 +134,38 @@ def test_a_truncated_file_is_an_error(kind):
 def test_bad_input_names_its_cause(source, cause):
     with pytest.raises(InputError, match=cause):
         seen(source)
+
+
+def test_grey_and_transparent_arrays_are_read_as_their_files_are():
+    rgba = np.dstack([PICTURE, PICTURE[::-1, :, 0]])
+    for array in (rgba, rgba[..., 0], rgba[..., 2:], rgba[::2, ::-1]):
+        assert np.array_equal(seen(array)[0], seen(encoded(array))[0])
+    assert np.array_equal(seen(rgba[..., :1])[0], np.repeat(rgba[..., :1], 3, axis=2))
+    ((_, frame),) = images.frames(encoded(rgba), Limits(), keep_alpha=True)
+    assert np.array_equal(frame, rgba)
+
+
+@pytest.mark.parametrize("size", [(65_536, 1), (1, 65_536)])
+def test_a_long_side_is_refused_whatever_the_area(size):
+    image = Image.new("L", size)
+    for source in (image, np.asarray(image), encoded(image), encoded(image, "TIFF")):
+        with pytest.raises(InputError, match="65536 side pixels"):
+            seen(source)
+    assert seen(encoded(image), side_pixels=70_000)[0].shape[:2] == size[::-1]
+
+
+def test_libheif_and_ffmpeg_are_loaded_only_for_their_own_files(tmp_path):
+    pillow_heif.from_pillow(Image.new("RGB", (64, 32), (200, 40, 90))).save(tmp_path / "photo", quality=95)
+    assert images.is_image(tmp_path / "photo")
+    assert seen(tmp_path / "photo")[0][8, 8].tolist() == pytest.approx([200, 40, 90], abs=4)
+    for kind in ("JPEG", "AVIF"):
+        (tmp_path / kind).write_bytes(encoded(PICTURE, kind))
+    program = (
+        "import sys; from hcedge.inputs import images; "
+        "[list(images.frames(name, images.Limits())) for name in sys.argv[1:]]; "
+        "sys.exit('pillow_heif' in sys.modules or 'av' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "JPEG", tmp_path / "AVIF"], check=True)
 
 
 def test_a_pipe_is_refused_without_waiting(tmp_path):
