@@ -46,6 +46,10 @@ class Box:
         """The width in units of the height. Latin type has about two and a half characters in each."""
         return self.width / self.height
 
+    @property
+    def is_sideways(self) -> bool:
+        return bool(abs(self.across[1]) > abs(self.across[0]))
+
     @cached_property
     def corners(self) -> Points:
         return self.origin + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) @ np.stack([self.across, self.down])

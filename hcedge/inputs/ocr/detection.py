@@ -29,24 +29,27 @@ _THINNEST_CORE = 2
 _MOST_CORES = 3000
 
 
-def find_lines(page: Page, run: RunGraph) -> list[Box]:
-    """A box around each line. It is as near upright as it can be, because the detector cannot tell how text runs."""
+def find_lines(page: Page, run: RunGraph, quarters: int = 0, zoom: float = 1.0) -> list[Box]:
+    """A box around each line, on the guess that the text is turned clockwise by so many quarter turns.
+
+    The detector cannot tell which way text runs, so each box is as near to that guess as it can be.
+    """
     scale = min(
-        math.sqrt(_COARSE_PIXELS / (page.width * page.height)),
+        zoom * math.sqrt(_COARSE_PIXELS / (page.width * page.height)),
         _LONGEST_COARSE_SIDE / max(page.width, page.height),
         _LARGEST_ZOOM,
     )
-    lines, faint = _detect(page, Box.upright(0, 0, page.width, page.height), scale, run)
+    lines, faint = _detect(page, Box.upright(0, 0, page.width, page.height).turned(quarters), scale, run)
     reliable = _RELIABLE_HEIGHT / scale
     large = [line for line in lines if line.thickness >= reliable]
     small = [line for line in lines if line.thickness < reliable]
     hints = [box for box in faint if box.thickness < reliable] + find_small_print(page, reliable)
     regions = group_into_regions(page, small + _outside(hints, large))
-    zooms = [min(_FINE_HEIGHT / height, _LARGEST_ZOOM) for _, height in regions]
-    wanted = sum(region.area * zoom**2 for (region, _), zoom in zip(regions, zooms, strict=True))
+    passes = [(region, min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
+    wanted = sum(region.area * fine_scale**2 for region, fine_scale in passes)
     thrift = math.sqrt(_FINE_PIXELS / max(wanted, _FINE_PIXELS))
-    for (region, _), zoom in zip(regions, zooms, strict=True):
-        finer, _ = _detect(page, region, zoom * thrift, run)
+    for region, fine_scale in passes:
+        finer, _ = _detect(page, region.turned(quarters), fine_scale * thrift, run)
         large = _merge(large, finer)
     return large + _outside(small, large)
 
@@ -65,13 +68,13 @@ def _merge(lines: Sequence[Box], finer: Sequence[Box]) -> list[Box]:
 
 
 def _detect(page: Page, region: Box, scale: float, run: RunGraph) -> tuple[list[Box], list[Box]]:
-    """The lines in an upright region at about this scale, and the marks that are too faint to be lines."""
+    """The lines in a region at about this scale, and the marks that are too faint to be lines."""
     probability = _probability_map(page, region, scale, run)
-    to_page = np.array([region.width, region.height]) / probability.shape[::-1]
+    to_page = np.stack([region.across / probability.shape[1], region.down / probability.shape[0]])
     lines: list[Box] = []
     faint: list[Box] = []
     for box, score in _cores(probability):
-        on_page = Box(region.origin + box.origin * to_page, box.across * to_page, box.down * to_page)
+        on_page = Box(region.origin + box.origin @ to_page, box.across @ to_page, box.down @ to_page)
         (lines if score >= _LINE_PROBABILITY else faint).append(on_page)
     return lines, faint
 

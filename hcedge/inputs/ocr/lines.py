@@ -11,8 +11,9 @@ from hcedge.inputs.ocr.boxes import Box
 if TYPE_CHECKING:
     from hcedge.inputs.ocr.page import Page
 
-# A legible line has at least one of these pairs of confidence and density. The second is for widely spaced type.
-_LEGIBLE = ((0.75, 1.0), (0.95, 0.5))
+# A legible line has at least one of these pairs of confidence and density. The first is for blurred or ornate type, and
+# the last for widely spaced type.
+_LEGIBLE = ((0.6, 2.0), (0.75, 1.0), (0.95, 0.5))
 _SURE_CONFIDENCE, _SURE_DENSITY = 0.97, 1.7
 _END_MARGINS = 0.4  # of a box, in heights
 
@@ -39,6 +40,11 @@ class Line:
     @property
     def is_legible(self) -> bool:
         return any(self.confidence >= confidence and self.density >= density for confidence, density in _LEGIBLE)
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """Ranks the readings of one box. A reading gains from more characters, but far more from confidence."""
+        return self.is_legible, self.confidence**2 * self.density
 
     @property
     def is_sure(self) -> bool:

@@ -22,9 +22,12 @@ _KEPT_CONFIDENCE = 0.5
 _SIDEWAYS_LENGTH = 0.6  # a box that is narrower than this for its height is first read as turned text
 
 # A box counts as lettering if a person could read it, and if it has the shape of a word. Others are often patterns.
-_LETTERING_PIXELS, _LETTERING_LENGTH = 10, 1.5
+_LETTERING_PIXELS, _LETTERING_LENGTH = 12, 1.5
 # Unread lettering is a stray mark if it is both short (in heights) and small (as a share of the frame).
 _STRAY_LENGTH, _STRAY_AREA = 12, 0.015
+
+# The detector's further tries on a frame that came out badly: turned by so many quarters, and zoomed by so much.
+_SECOND_LOOKS = ((1, 1.0), (0, 1.6))
 
 _STILL_HEIGHT, _STILL_LEVELS = 16, 48
 
@@ -45,20 +48,25 @@ def recognisers_for(
 def read_frames(frames: Iterable[Image.Image], limits: Limits, run: RunGraph, recognisers: Sequence[Recogniser]) -> str:
     """The frames' text, one line after another. A line that stays on screen is taken once."""
     caption: list[str] = []
-    characters, read_area, unread_area = 0.0, 0.0, 0.0
+    characters, read, unread = 0.0, 0.0, 0.0
     earlier: tuple[Page, list[Box]] | None = None
     for page in map(Page, frames):
         found = find_lines(page, run)
         boxes = _changed(page, found, *earlier) if earlier else found
         earlier = page, found
-        characters += _CHARACTERS_PER_HEIGHT * sum(max(box.length, 1 / box.length) for box in boxes)
-        limits.check(caption_characters=round(characters))  # before recognition, whose work grows with the text
-        lines = _read_page(page, boxes, recognisers)
-        read_area += sum(line.box.area for line in lines if line.is_legible)
-        unread_area += _unread_area(page, lines)
+        _check_amount(boxes, limits, characters)
+        lines = _read_boxes(page, boxes, recognisers)
+        for quarters, zoom in _SECOND_LOOKS:
+            if _deserves_second_look(lines):
+                boxes = find_lines(page, run, quarters, zoom)
+                _check_amount(boxes, limits, characters)
+                lines = max(lines, _read_boxes(page, boxes, recognisers), key=_legible_characters)
+        characters += _characters([line.box for line in lines])
+        read += sum(line.box.width for line in lines if line.is_legible)
+        unread += _unread_width(page, lines)
         seen = set(caption)
         caption += [text for text in _in_order(lines) if text not in seen]
-    if unread_area > read_area:
+    if unread > read:
         raise UnreadTextError(
             "the image has text that OCR cannot read. Give the caption yourself or, if the text is in another script, "
             "add a recogniser for it with `hcedge export --ocr-script`"
@@ -66,7 +74,16 @@ def read_frames(frames: Iterable[Image.Image], limits: Limits, run: RunGraph, re
     return "\n".join(caption)
 
 
-def _read_page(page: Page, boxes: Sequence[Box], recognisers: Sequence[Recogniser]) -> list[Line]:
+def _characters(boxes: Sequence[Box]) -> float:
+    return _CHARACTERS_PER_HEIGHT * sum(max(box.length, 1 / box.length) for box in boxes)
+
+
+def _check_amount(boxes: Sequence[Box], limits: Limits, earlier_characters: float) -> None:
+    """Refuse dense text before it is recognised, because that work grows with its amount."""
+    limits.check(caption_characters=round(earlier_characters + _characters(boxes)))
+
+
+def _read_boxes(page: Page, boxes: Sequence[Box], recognisers: Sequence[Recogniser]) -> list[Line]:
     first, *scripts = recognisers
     boxes = [box.turned(1) if box.length < _SIDEWAYS_LENGTH else box for box in boxes]
     boxes = [piece for box in boxes for piece in split_long(page, box)]
@@ -74,6 +91,16 @@ def _read_page(page: Page, boxes: Sequence[Box], recognisers: Sequence[Recognise
     for quarters, others in ((2, [first]), (0, scripts), (2, scripts)):
         lines = _try_again(page, lines, [box.turned(quarters) for box in boxes], others)
     return lines
+
+
+def _deserves_second_look(lines: Sequence[Line]) -> bool:
+    """Whether most of what was found is illegible or sideways. Then the detector has probably missed or merged lines."""
+    good = sum(line.box.area for line in lines if line.is_legible and not line.box.is_sideways)
+    return sum(line.box.area for line in lines) > 2 * good
+
+
+def _legible_characters(lines: Sequence[Line]) -> float:
+    return sum(line.confidence * len(line.text) for line in lines if line.is_legible)
 
 
 def _try_again(
@@ -90,7 +117,7 @@ def _try_again(
         improved = set()
         for recogniser in recognisers:
             for index, line in zip(indices, recogniser(page, [boxes[i] for i in indices]), strict=True):
-                if _merit(line) > _merit(lines[index]) and line.is_legible:
+                if line.merit > lines[index].merit and line.is_legible:
                     lines[index] = line
                     improved.add(index)
         return sum(boxes[index].area for index in improved)
@@ -101,20 +128,16 @@ def _try_again(
     return lines
 
 
-def _merit(line: Line) -> tuple[bool, float]:
-    return line.is_legible, line.confidence * line.density
-
-
 def _is_lettering(box: Box) -> bool:
     return box.height >= _LETTERING_PIXELS and box.length >= _LETTERING_LENGTH
 
 
-def _unread_area(page: Page, lines: Sequence[Line]) -> float:
-    """The area of the lettering that nothing could read, or 0 if that is only a stray mark such as a watermark."""
+def _unread_width(page: Page, lines: Sequence[Line]) -> float:
+    """The total width of the lettering that nothing could read, or 0 if that is only a stray mark such as a watermark."""
     unread = [line.box for line in lines if _is_lettering(line.box) and not line.is_legible]
     area = sum(box.area for box in unread)
     stray = sum(box.length for box in unread) < _STRAY_LENGTH and area < _STRAY_AREA * page.width * page.height
-    return 0.0 if stray else area
+    return 0.0 if stray else sum(box.width for box in unread)
 
 
 def _in_order(lines: Sequence[Line]) -> list[str]:

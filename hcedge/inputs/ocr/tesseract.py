@@ -23,9 +23,10 @@ from hcedge.inputs.ocr.page import Page
 
 _HEIGHT = 64
 _BORDER = 8
+_VOWEL_ROOM = 0.08  # heights more above and below, for the marks of scripts such as Devanagari
 _INK_RANGE = 110  # levels from the lightest or the darkest colour, over which ink fades into paper
 _TIMEOUT_SECONDS = 120
-_SINGLE_LINE = "13"  # the page segmentation mode that skips Tesseract's own layout analysis
+_SINGLE_LINE = "7"  # a page segmentation mode
 _DIRECTION_MARKS = dict.fromkeys(map(ord, "\u200e\u200f"))
 
 
@@ -48,13 +49,12 @@ class TesseractRecogniser:
         """Tesseract expects dark ink on plain paper. Each line is prepared in several ways, and the best is kept."""
         versions = [(index, image) for index, box in enumerate(boxes) for image in _ink_on_paper(page, box)]
         words = self._words([image for _, image in versions]) if versions else {}
-        lines = [Line(box, "", 0.0) for box in boxes]
+        readings = [[Line(box, "", 0.0)] for box in boxes]
         for number, found in words.items():
             index, _ = versions[number]
             confidence = np.average([score for _, score in found], weights=[len(word) for word, _ in found])
-            line = Line(boxes[index], " ".join(word for word, _ in found), float(confidence))
-            lines[index] = max(lines[index], line, key=lambda line: line.confidence * line.density)
-        return lines
+            readings[index].append(Line(boxes[index], " ".join(word for word, _ in found), float(confidence)))
+        return [max(lines, key=lambda line: line.merit) for lines in readings]
 
     def _words(self, images: Sequence[Pixels]) -> dict[int, list[tuple[str, float]]]:
         """For each image that has any, its words in logical order with their confidence. One process reads them all."""
@@ -84,12 +84,13 @@ class TesseractRecogniser:
 
 def _ink_on_paper(page: Page, box: Box) -> list[Pixels]:
     """The line with only its lightest pixels as ink, with only its darkest, and in plain grey."""
+    box = box.grown(0, box.height * _VOWEL_ROOM)
     pixels = page.cut(box, max(round(box.length * _HEIGHT), 1), _HEIGHT)
     grey = cv2.normalize(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY), None, 0, 255, cv2.NORM_MINMAX)
     if np.median(grey[[0, -1]]) < grey.mean():
         grey = 255 - grey
     versions = [_extreme_ink(255 - pixels.min(axis=2)), _extreme_ink(pixels.max(axis=2)), grey]
-    return [np.pad(version, _BORDER, constant_values=255) for version in versions]
+    return [np.pad(version, _BORDER, constant_values=np.median(version[[0, -1]])) for version in versions]
 
 
 def _extreme_ink(distance: Pixels) -> Pixels:
