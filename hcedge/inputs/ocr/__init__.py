@@ -9,13 +9,6 @@ __all__ = [
     "ScriptModel",
     "bundled_reader",
     "full_precision_reader",
-    "read_caption",
     "reader_version",
     "word_agreement",
 ]
-
-
-def read_caption(frames, threads):  # type: ignore[no-untyped-def]
-    from hcedge.inputs.limits import Limits
-
-    return full_precision_reader(threads).read(frames, Limits())
