@@ -46,7 +46,7 @@ def _run_blocks(graph: Dialect, tower: Tower, embedded: Embedded) -> ir.Value:
                 with graph.scope("merging"):
                     (x, sizes), tokens = merge_tokens(graph, x, qkv, sizes, tower.heads, (tokens, kept)), kept
                     embedded = replace(embedded, mask=(mask := size_mask(graph, sizes)), picked_mask=mask)
-            x = graph.op("Add", x, _mlp(graph, tower, block, x))
+            x = graph.op("Add", x, _mlp(graph, tower, block, x, 1 if pick else tokens))
     return x
 
 
@@ -74,16 +74,22 @@ def _attend(
         return graph.op("Add", x, graph.linear(mixed, block.attention_output)), qkv
 
 
-def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value) -> ir.Value:
-    normed = graph.norm(x, block.mlp_norm)
+def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value, tokens: int) -> ir.Value:
+    normed, gain = graph.norm(x, block.mlp_norm), block.hidden_gain
+    token_gains = None if block.class_token_gain == 1 else block.token_gains(tokens)
+    if token_gains is not None:  # Both gains go into one constant, so that the hidden layer is multiplied only once.
+        gain = token_gains if gain is None else token_gains * gain
     with graph.scope("mlp_input"):
-        hidden = graph.hidden(normed, block.mlp_input, tower.activation, block.hidden_gain)
+        hidden = graph.hidden(normed, block.mlp_input, tower.activation, gain)
     with graph.scope("mlp_output"):
         result = graph.linear(hidden, block.mlp_output)
+        if token_gains is not None:
+            result = graph.op("Mul", result, 1 / token_gains)
     if block.outliers:
         with graph.scope("outliers"):
-            hidden = graph.hidden(normed, block.outliers[0], tower.activation)
-            result = graph.op("Add", result, graph.op("MatMul", hidden, block.outliers[1].weight))
+            hidden, output = graph.hidden(normed, block.outliers[0], tower.activation), block.outliers[1]
+            extra = graph.linear(hidden, output) if output.bias.any() else graph.op("MatMul", hidden, output.weight)
+            result = graph.op("Add", result, extra)
     return result
 
 

@@ -113,6 +113,16 @@ class Block:
     """A factor for each hidden neuron, between the activation and `mlp_output`."""
     outliers: tuple[Linear, Linear] | None = None
     """A small MLP beside the main one, for the neurons that stay in float."""
+    class_token_gain: float = 1
+    """The class token's hidden layer is multiplied by this before `mlp_output`, and its result is divided again.
+
+    Its values are smaller than the patches', so this lets them use more of the INT8 grid. `mlp_output` then has no bias
+    of its own, and the second layer of `outliers` holds it.
+    """
+
+    def token_gains(self, tokens: int) -> Tensor:
+        """`class_token_gain` for the first of an image's tokens, and 1 for the others: [tokens, 1]."""
+        return torch.tensor([self.class_token_gain] + [1.0] * (tokens - 1))[:, None]
 
     def with_layers(self, layers: Iterable[Linear]) -> "Block":
         """The block with other `LAYERS`, given in that order."""

@@ -96,7 +96,11 @@ def run_block(tower: Tower, block: Block, stream: Stream, apply: Apply) -> Strea
     hidden = activate(apply("mlp_input", block.mlp_input, normed), tower.activation)
     if block.hidden_gain is not None:
         hidden = hidden * block.hidden_gain.to(x.device)
-    x = x + apply("mlp_output", block.mlp_output, hidden)
+    if block.class_token_gain == 1:
+        x = x + apply("mlp_output", block.mlp_output, hidden)
+    else:
+        gains = torch.cat([block.token_gains(length) for length in stream.lengths]).to(x.device)
+        x = x + apply("mlp_output", block.mlp_output, hidden * gains) / gains
     if block.outliers:
         x = x + block.outliers[1](activate(block.outliers[0](normed), tower.activation))
     return replace(stream, x=x)

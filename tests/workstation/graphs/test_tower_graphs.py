@@ -23,7 +23,7 @@ from hcedge_export.model.reference import default_preprocessing
 from hcedge_export.towers.description import Linear, describe_towers
 from hcedge_export.towers.forward import run_tower
 from tests.tiny_siglip import write_siglip
-from tests.towers import saved_features
+from tests.towers import graph_features, saved_features
 
 CPU = torch.device("cpu")
 START, END = 49406, 49407
@@ -86,3 +86,17 @@ def test_tanh_gelu_keeps_a_large_input_within_fp16(siglip, memes, tmp_path):
     sample = load_sample(memes[:2], Preprocessor(default_preprocessing(siglip), siglip.tokenizer), [])
     features = saved_features(siglip, text, sample, write_half(text, sample, tmp_path / "text.onnx"))
     np.testing.assert_allclose(features, run_tower(text, sample, CPU), atol=0.02)
+
+
+def test_a_gain_on_the_class_token_leaves_the_features_alone(model, sample, tmp_path):
+    tower, blocks = describe_towers(model.backbone)[0], []
+    for block in tower.blocks:
+        output, zero = block.mlp_output, Linear(torch.zeros(tower.width, 1), torch.zeros(1))
+        unbiased, bias = Linear(output.weight, 0 * output.bias), Linear(torch.zeros(1, tower.width), output.bias)
+        blocks.append(replace(block, class_token_gain=3.0, mlp_output=unbiased, outliers=(zero, bias)))
+    boosted, expected = replace(tower, blocks=tuple(blocks)), run_tower(tower, sample[:3], CPU)
+    for features in (
+        run_tower(boosted, sample[:3], CPU),
+        *graph_features(model.backbone, boosted, sample[:3], tmp_path),
+    ):
+        np.testing.assert_allclose(features, expected, atol=2e-5)
