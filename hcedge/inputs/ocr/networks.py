@@ -30,14 +30,17 @@ _ONE_ROW_A_RUN = 1  # A CPU gains nothing from a batch, and its graphs do not ma
 
 
 def detector_signature() -> Signature:
-    side = Axis(TILE_SIDES[0], 320, TILE_SIDES)
+    """A GPU takes one tile at a time too, because tiles of different shapes would be padded."""
+    side = Axis(TILE_SIDES[0], 320, TILE_SIDES, padding_matters=True)
     inputs, outputs = Tensor("uint8", ("height", "width", 3)), Tensor("float32", ("height", "width"))
-    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, {"height": side, "width": side})
+    axes = {"height": side, "width": side}
+    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=1, lazy=True)
 
 
 def recogniser_signature(height: int) -> Signature:
     inputs, outputs = Tensor("uint8", (height, "steps", STEP * 3)), Tensor("float32", ("steps", 2))
-    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, {"steps": Axis(2, 64, _STEP_BUCKETS)})
+    axes = {"steps": Axis(2, 64, _STEP_BUCKETS)}
+    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, lazy=True)
 
 
 def in_steps(line: Pixels) -> Pixels:

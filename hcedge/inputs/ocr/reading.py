@@ -94,7 +94,7 @@ def _read_boxes(page: Page, boxes: Sequence[Box], recognisers: Sequence[Recognis
 
 
 def _deserves_second_look(lines: Sequence[Line]) -> bool:
-    """Whether most of what was found is illegible or sideways. Then the detector has probably missed or merged lines."""
+    """Whether most of what was found is illegible or sideways. The detector may then have missed or merged lines."""
     good = sum(line.box.area for line in lines if line.is_legible and not line.box.is_sideways)
     return sum(line.box.area for line in lines) > 2 * good
 
@@ -133,7 +133,7 @@ def _is_lettering(box: Box) -> bool:
 
 
 def _unread_width(page: Page, lines: Sequence[Line]) -> float:
-    """The total width of the lettering that nothing could read, or 0 if that is only a stray mark such as a watermark."""
+    """The total width of the lettering that nothing could read, or 0 if that is a stray mark such as a watermark."""
     unread = [line.box for line in lines if _is_lettering(line.box) and not line.is_legible]
     area = sum(box.area for box in unread)
     stray = sum(box.length for box in unread) < _STRAY_LENGTH and area < _STRAY_AREA * page.width * page.height

@@ -21,8 +21,8 @@ from hcedge.inputs.ocr.boxes import Box
 from hcedge.inputs.ocr.lines import Line
 from hcedge.inputs.ocr.page import Page
 
-_HEIGHT = 64
-_BORDER = 8
+_HEIGHTS = (48, 64)  # Tesseract makes different mistakes at different sizes, and is less sure when it does.
+_BORDER = 12
 _VOWEL_ROOM = 0.08  # heights more above and below, for the marks of scripts such as Devanagari
 _INK_RANGE = 110  # levels from the lightest or the darkest colour, over which ink fades into paper
 _TIMEOUT_SECONDS = 120
@@ -43,11 +43,16 @@ class TesseractRecogniser:
 
     def check(self) -> None:
         """Fail now if Tesseract is missing or cannot load the model."""
-        self._words([np.full((_HEIGHT, _HEIGHT), 255, np.uint8)])
+        self._words([np.full(_HEIGHTS, 255, np.uint8)])
 
     def __call__(self, page: Page, boxes: Sequence[Box]) -> list[Line]:
         """Tesseract expects dark ink on plain paper. Each line is prepared in several ways, and the best is kept."""
-        versions = [(index, image) for index, box in enumerate(boxes) for image in _ink_on_paper(page, box)]
+        versions = [
+            (index, image)
+            for index, box in enumerate(boxes)
+            for height in _HEIGHTS
+            for image in _ink_on_paper(page, box, height)
+        ]
         words = self._words([image for _, image in versions]) if versions else {}
         readings = [[Line(box, "", 0.0)] for box in boxes]
         for number, found in words.items():
@@ -82,10 +87,10 @@ class TesseractRecogniser:
         return words
 
 
-def _ink_on_paper(page: Page, box: Box) -> list[Pixels]:
+def _ink_on_paper(page: Page, box: Box, height: int) -> list[Pixels]:
     """The line with only its lightest pixels as ink, with only its darkest, and in plain grey."""
     box = box.grown(0, box.height * _VOWEL_ROOM)
-    pixels = page.cut(box, max(round(box.length * _HEIGHT), 1), _HEIGHT)
+    pixels = page.cut(box, max(round(box.length * height), 1), height)
     grey = cv2.normalize(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY), None, 0, 255, cv2.NORM_MINMAX)
     if np.median(grey[[0, -1]]) < grey.mean():
         grey = 255 - grey
