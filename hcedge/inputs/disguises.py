@@ -20,7 +20,7 @@ _INVISIBLE = regex.compile(
       | (?<=[0-9\#*]) \ufe0f (?=\u20e3)                                       # keycaps
       | (?<=\U0001f3f4) [\U000e0020-\U000e007e]+ \U000e007f                   # flags of regions
       | (?<={_SHAPED}) [\u200c\u200d] | [\u200c\u200d] (?={_SHAPED})          # joiners in Persian and Indic scripts
-      | (?<=[\p{{Han}}\p{{Mongolian}}]) \p{{Variation_Selector}}
+      | (?<=[\p{{L}}&&[\p{{Han}}\p{{Mongolian}}]]) \p{{Variation_Selector}}
       | (?<={_UNSPACED}) \u200b                                               # word breaks
       | (?<={_RIGHT_TO_LEFT}) \p{{Bidi_Control}}+ | \p{{Bidi_Control}}{{1,4}} (?={_RIGHT_TO_LEFT})
     )
@@ -75,7 +75,7 @@ def _fold_lookalikes(caption: str) -> str:
     if not _FOREIGN_LETTER.search(caption) or not (latin_letters := len(_LATIN_LETTER.findall(caption))):
         return caption
     words = [word for word in _WORD.findall(caption) if _FOREIGN_LETTER.search(word)]
-    mixed = [word for word in words if _LATIN_LETTER.search(word)]
+    mixed = [word for word in words if _LATIN_LETTER.search(word) and _as_latin(word)]
     if not mixed:
         return caption
     really_foreign = [word for word in words if not _LATIN_LETTER.search(word) and _as_latin(word) is None]
