@@ -16,7 +16,7 @@ from hcedge.host.machine import usable_cores
 
 @contextmanager
 def connect(address: str = "local") -> Iterator[None]:
-    """Be connected to the cluster at `address`. "local" starts one that only this machine can reach."""
+    """Stay connected to the cluster at `address` inside the block. "local" starts one that no other machine reaches."""
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == "local":
@@ -34,10 +34,11 @@ def connect(address: str = "local") -> Iterator[None]:
 
 @contextmanager
 def loopback_only() -> Iterator[None]:
-    """Ray nodes that are started inside listen on loopback, and make no request of any other host.
+    """Make the Ray nodes that are started inside the block listen on loopback and contact no other host.
 
-    Ray has no option for either. The first is how it runs on macOS. Its API server asks the cloud's metadata service
-    where it is even with usage reporting off, and Ray Data does not need that server, so it is not started.
+    Ray has no option for either. Turning its cluster mode off, as it does itself on macOS, gives the first. For the
+    second, its API server is not started: it queries the cloud's metadata service even with usage reporting off, and
+    Ray Data does not need it.
     """
     settings = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
     with (
@@ -46,3 +47,8 @@ def loopback_only() -> Iterator[None]:
         patch.object(node.Node, "start_api_server"),
     ):
         yield
+
+
+def last_line(error: Exception) -> str:
+    """Return the cause in one of Ray's errors, whose text begins with the worker's whole traceback."""
+    return str(error).strip().splitlines()[-1]

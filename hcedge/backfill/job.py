@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,27 +16,41 @@ import ray
 import ray.data
 from ray.exceptions import RayError
 
+from hcedge.backends.devices import Request
+from hcedge.backfill.cluster import last_line
+from hcedge.backfill.placement import NODE_ID, place
 from hcedge.backfill.shipping import ship
 from hcedge.backfill.workers import ScoreMemes, encode_text
-from hcedge.errors import DeviceError, HcedgeError
+from hcedge.bundle.index import Bundle
+from hcedge.errors import HcedgeError
 from hcedge.host.progress import log, progress
-from hcedge.inference.decisions import identity
+from hcedge.inference.decisions import Threshold, bundle_identity, threshold_note, with_threshold
+from hcedge.inputs.limits import Limits
 from hcedge.manifests import Manifest, Meme
 from hcedge.manifests.parquet import ParquetMemes
 from hcedge.results.rows import Row
 
-_MOST_ROWS_PER_TASK = 256
+_MOST_ROWS_PER_CPU_TASK = 256
+_MOST_ROWS_PER_GPU_TASK = 4096  # A GPU's pipeline drains at the end of each task, so its tasks must be long.
+_MOST_BYTES_PER_TASK = 256_000_000  # Images that are embedded in the list travel with their task.
+_TASKS_PER_ACTOR = 4  # A short list is still cut this finely, so that the actors finish together.
 _ACTORS_PER_READER = 32
 _MOST_READING_TASKS = 10_000
-_CORES_PER_GPU = 4
-_ATTEMPTS = 4  # in a row that give nothing
+_ATTEMPTS = 4  # The job stops when this many pools of actors in a row give no row.
 _SCHEMA = pa.schema(
     {"id": pa.string(), "image": pa.struct({"bytes": pa.large_binary(), "path": pa.binary()}), "text": pa.binary()}
 )
 
 
 class Backfill:
-    """An actor on each GPU of the connected cluster, or without GPUs one on each core. Options are `Classifier`'s."""
+    """Scores a list of memes on the connected cluster, with an actor on each usable GPU or else on each core.
+
+    The arguments are those of `Classifier`, and `threads` is the number of cores for each actor.
+
+    Args:
+        actors: How many actors to start. By default, as many as fit.
+        known: The workers get this file's decisions as they are now, and do not see later ones.
+    """
 
     def __init__(
         self,
@@ -46,32 +61,30 @@ class Backfill:
         *,
         target: str = "auto",
         actors: int | None = None,
+        threshold: Threshold | None = None,
+        known: str | os.PathLike[str] | None = None,
+        limits: Limits | None = None,
         **options: Any,
     ) -> None:
-        cores, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
-        device = "cpu" if device == "auto" and not gpus else device
-        self.shipment, self._options = ship(bundle, device, precision, target), options
-        self._gpus = int(device != "cpu")
-        self._cores = threads or (max(min(cores // max(gpus, 1), _CORES_PER_GPU), 1) if self._gpus else 1)
-        room = min(cores // self._cores, gpus if self._gpus else cores)
-        if not room:
-            raise DeviceError(f"no actor for {device} on {self._cores} cores fits {cores} cores and {gpus} GPUs")
-        self._actors = actors or room
-        index = self.shipment.bundle
-        self.outputs = index.outputs
-        self.identity = identity(
-            index.model.fingerprint, self.shipment.variant.name, index.outputs, index.preprocessing
-        )
+        index = Bundle.read(bundle)
+        self.outputs = with_threshold(index.outputs, threshold)
+        self.placement = place(Request(Path(bundle), index, precision, target, threads), device)
+        self.shipment = ship(bundle, self.placement.device, precision, target, known=known)
+        self.identity = bundle_identity(self.shipment.bundle, self.shipment.variant, threshold, limits)
+        if note := threshold_note(self.outputs, self.shipment.variant):
+            log.warning("%s", note)
+        self._actors = actors or self.placement.actors
+        self._options = options | {"threshold": threshold, "limits": limits}
 
     def rows(self, memes: Manifest | ParquetMemes, done: int = 0) -> Iterator[Row]:
-        """Each meme's row once and in order, after the first `done`."""
+        """Yield each meme's row once and in order, after skipping the first `done`."""
         log.info("Running %s on %d Ray actors", self.shipment.variant.name, self._actors)
         return iter(progress(self._persist(memes, done), self.shipment.variant.name, total=len(memes) - done))
 
     def _persist(self, memes: Manifest | ParquetMemes, done: int) -> Iterator[Row]:
-        """When a worker is lost, a new pool goes on from the first row that has not arrived.
+        """When a worker is lost, start a new pool of actors from the first row that has not arrived.
 
-        Ray's own way is to restart the actor, whose rows wait for it. That is for ever if its node does not return.
+        Ray itself would restart the actor and keep its rows waiting, which is for ever if its node does not return.
         """
         failures = 0
         while done < len(memes):
@@ -83,21 +96,22 @@ class Backfill:
                     done, failures = done + 1, 0
                 return
             except RayError as error:
-                cause, failures = str(error).strip().splitlines()[-1], failures + 1
+                cause, failures = last_line(error), failures + 1
                 if failures == _ATTEMPTS:
                     raise HcedgeError(f"Ray could not go on after row {done}: {cause}") from error
                 log.warning("Going on from row %d with new actors. %s", done + 1, cause)
 
     def _plan(self, memes: Manifest | ParquetMemes, done: int) -> "ray.data.Dataset":
-        rows = min(math.ceil((len(memes) - done) / (4 * self._actors)), _MOST_ROWS_PER_TASK)
+        most = _MOST_ROWS_PER_GPU_TASK if self.placement.gpus else _MOST_ROWS_PER_CPU_TASK
+        sample = _first_task(memes, min(math.ceil((len(memes) - done) / (_TASKS_PER_ACTOR * self._actors)), most))
+        rows = len(sample)
         parts = list(_remaining(memes.parts if isinstance(memes, ParquetMemes) else [memes], done))
-        sample = _table(list(itertools.islice(memes, rows)))
         warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         listed = ray.data.from_items(parts, override_num_blocks=min(len(parts), _MOST_READING_TASKS))
         listed.context.enable_progress_bars = False
         listed.context.execution_options.preserve_order = True
-        listed.context.target_max_block_size = sample.nbytes  # a block is one task, and by default 128 MB of paths
+        listed.context.target_max_block_size = sample.nbytes  # Ray's default would put 128 MB of paths in one task.
         # Only the driver's node is sure to have the list. Readers claim no core, because the actors hold them all.
         read = listed.map_batches(
             _read,  # type: ignore[arg-type]
@@ -105,7 +119,7 @@ class Backfill:
             batch_format="pyarrow",
             compute=ray.data.TaskPoolStrategy(size=math.ceil(self._actors / _ACTORS_PER_READER)),
             num_cpus=0,
-            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+            label_selector={NODE_ID: ray.get_runtime_context().get_node_id()},
         )
         return read.map_batches(
             ScoreMemes,
@@ -114,14 +128,26 @@ class Backfill:
             batch_size=rows,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=self._actors, max_size=self._actors),
-            num_cpus=self._cores,
-            num_gpus=self._gpus,
+            num_cpus=self.placement.cores,
+            num_gpus=self.placement.gpus,
+            label_selector=self.placement.labels,
             max_restarts=0,
         )
 
 
+def _first_task(memes: Iterable[Meme], most_rows: int) -> pa.Table:
+    """Return as many of the first memes as one task should hold. Every task then gets that many."""
+    taken, held = [], 0
+    for meme in itertools.islice(memes, most_rows):
+        taken.append(meme)
+        held += len(meme.image) if isinstance(meme.image, bytes) else 0
+        if held > _MOST_BYTES_PER_TASK:
+            break
+    return _table(taken)
+
+
 def _remaining(parts: Iterable[Any], done: int) -> Iterator[Row]:
-    """The lists that can be read on their own, each with how many of its memes to pass over."""
+    """Yield the parts of the list that have memes left to score, each with how many of its memes to skip."""
     for part in parts:
         if done < len(part):
             yield {"memes": pickle.dumps(part), "done": done}

@@ -1,4 +1,4 @@
-"""What each actor runs."""
+"""The code that each Ray actor runs."""
 
 from typing import Any
 
@@ -17,17 +17,17 @@ class ScoreMemes:
     cannot be scored has only its `error`.
 
     Args:
-        shipment: From `ship`.
-        image_column: Holds paths, bytes, or structs of `bytes` and `path`.
-        caption_column: Where this is None, or a cell is null, OCR reads the caption.
-        options: For `Classifier`. By default, `threads` is the actor's `num_cpus`.
+        shipment: The bundle and known memes, as `ship` returns them.
+        image_column: The column of paths, bytes, or structs of `bytes` and `path`.
+        caption_column: The column of captions. If this is None, or a cell is null, OCR reads the caption.
+        options: Further arguments for `Classifier`, such as `threshold`. By default, `threads` is the actor's cores.
     """
 
     def __init__(
         self, shipment: Shipment, image_column: str = "image", caption_column: str | None = "text", **options: Any
     ) -> None:
         cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
-        self._classifier = shipment.open(**{"threads": max(int(cores), 1), **options})
+        self._classifier = shipment.open(**{"threads": max(int(cores), 1), "bulk": True, **options})
         self._image_column, self._caption_column = image_column, caption_column
 
     def __call__(self, batch: pa.Table) -> pa.Table:
@@ -40,7 +40,7 @@ class ScoreMemes:
 
 
 def encode_text(text: str | None) -> bytes | None:
-    """Captions and paths can hold lone surrogates, which Arrow's strings cannot."""
+    """Encode a caption or path as bytes, because it can hold lone surrogates and Arrow's strings cannot."""
     return None if text is None else text.encode(errors="surrogatepass")
 
 

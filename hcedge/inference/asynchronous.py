@@ -7,7 +7,7 @@ from types import TracebackType
 
 from hcedge.errors import OverloadedError
 from hcedge.inference.prediction import Prediction, unless_failed
-from hcedge.inference.predictor import BATCH_SIZE, Pair, Predictor
+from hcedge.inference.predictor import BATCH_SIZE, Inference, Pair, Predictor
 from hcedge.inputs.images import ImageSource
 
 MAX_PENDING = 64
@@ -23,13 +23,14 @@ class AsyncClassifier:
         max_batch: The most memes in one batch.
     """
 
-    def __init__(self, classifier: Predictor, *, max_pending: int = MAX_PENDING, max_batch: int = BATCH_SIZE) -> None:
+    def __init__(self, classifier: Predictor, *, max_pending: int | None = None, max_batch: int = BATCH_SIZE) -> None:
+        max_pending = MAX_PENDING if max_pending is None else max_pending
         if min(max_pending, max_batch) < 1:
             raise ValueError("max_pending and max_batch must be at least 1")
-        self._classifier, self._max_pending, self._max_batch = classifier, max_pending, max_batch
+        self._classifier, self.max_pending, self._max_batch = classifier, max_pending, max_batch
         self._workers = classifier.backend.workers
         self._threads = ThreadPoolExecutor(self._workers, "hcedge")
-        self._waiting: dict[asyncio.Future[Prediction], Pair] = {}
+        self._waiting: dict[asyncio.Future[Inference], Pair] = {}
         self._running: dict[asyncio.Task[None], int] = {}
         self._closed = False
 
@@ -39,19 +40,22 @@ class AsyncClassifier:
 
     def check_room(self) -> None:
         """Raise `OverloadedError` if `predict` would now."""
-        if self.pending >= self._max_pending:
+        if self.pending >= self.max_pending:
             raise OverloadedError(f"{self.pending} memes are waiting already")
 
     async def predict(self, image: ImageSource, caption: str | None = None) -> Prediction:
         """As `Classifier.predict`. A call that is cancelled while it waits is never run."""
+        return unless_failed((await self.infer(image, caption)).prediction)
+
+    async def infer(self, image: ImageSource, caption: str | None = None) -> Inference:
         if self._closed:
             raise ValueError("this classifier is closed")
         self.check_room()
-        answer: asyncio.Future[Prediction] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Inference] = asyncio.get_running_loop().create_future()
         self._waiting[answer] = image, caption
         asyncio.get_running_loop().call_soon(self._dispatch)  # after the other calls of this turn of the loop
         try:
-            return unless_failed(await answer)
+            return await answer
         finally:
             self._waiting.pop(answer, None)
 
@@ -82,7 +86,7 @@ class AsyncClassifier:
         del self._running[task]
         self._dispatch()
 
-    async def _answer(self, batch: dict[asyncio.Future[Prediction], Pair]) -> None:
+    async def _answer(self, batch: dict[asyncio.Future[Inference], Pair]) -> None:
         outcomes = await asyncio.get_running_loop().run_in_executor(self._threads, self._score, list(batch.values()))
         for answer, outcome in zip(batch, outcomes, strict=True):
             if answer.cancelled():
@@ -92,9 +96,9 @@ class AsyncClassifier:
             else:
                 answer.set_result(outcome)
 
-    def _score(self, pairs: list[Pair]) -> list[Prediction | Exception]:
+    def _score(self, pairs: list[Pair]) -> list[Inference | Exception]:
         """One caller's wrong argument is that caller's alone, so a batch that raises is run again one by one."""
         try:
-            return [inference.prediction for inference in self._classifier.infer_batch(pairs)]
+            return list(self._classifier.infer_batch(pairs))
         except Exception as error:
             return [error] if len(pairs) == 1 else [self._score([pair])[0] for pair in pairs]

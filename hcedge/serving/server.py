@@ -1,23 +1,26 @@
-"""Running the app under uvicorn."""
+"""Running the app under uvicorn: the port, the signals and the shutdown."""
 
+import asyncio
 import ipaddress
 import logging
+import os
 import signal
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from hcedge.errors import HcedgeError
 from hcedge.host.progress import log
-from hcedge.inference.asynchronous import MAX_PENDING
 from hcedge.inference.classifier import Classifier
-from hcedge.serving.app import create_app
+from hcedge.serving.app import app_for, check_token
+from hcedge.serving.connections import Connection
+from hcedge.serving.models import Service
 
-_IDLE_SECONDS = 75  # longer than a load balancer's usual 60, which would otherwise reuse a connection as it closes
+_IDLE_SECONDS = 75  # Load balancers usually keep a connection for 60, and would otherwise reuse one as it closes.
 
 
 def serve(
@@ -27,25 +30,43 @@ def serve(
     *,
     token: str | None = None,
     no_auth: bool = False,
-    max_pending: int = MAX_PENDING,
+    max_pending: int | None = None,
     upload_seconds: float = 30,
+    shutdown_seconds: float = 60,
 ) -> None:
-    """Serve until SIGTERM or Ctrl-C, and then finish what was accepted. `load` is called once the port is ours."""
-    with _bind(host, port, may_be_public=bool(token) or no_auth) as listener, load() as classifier:
-        logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # its warnings quote the body
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests that were accepted. Call it on the main thread.
+
+    Args:
+        load: Makes the classifier. It is called once the port is ours, and again at each SIGHUP.
+        token: As in `create_app`. Any host but loopback needs a token, or else `no_auth`.
+        upload_seconds: How long a client may take to send a request, or to take an answer.
+        shutdown_seconds: If the accepted requests take longer than this to finish, the process exits with status 1.
+    """
+    check_token(token)
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body.
+    with _bind(host, port, may_be_public=token is not None or no_auth) as listener, _hangups() as hangup:
+        service = Service(load(), max_pending)
         config = uvicorn.Config(
-            create_app(classifier, token=token, max_pending=max_pending),
-            http=partial(_Connection, upload_seconds),  # type: ignore[arg-type]
+            app_for(service, token),
+            http=partial(Connection, upload_seconds),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
             log_level="error",
-            access_log=False,  # a careless client may put a caption in the URL
+            access_log=False,  # A careless client may put a caption in the URL.
             server_header=False,
             timeout_keep_alive=_IDLE_SECONDS,
         )
-        server = _Server(config)
-        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again at the end, and that is no failure
-        server.run([listener])
+        deadline = threading.Timer(shutdown_seconds, _give_up, [shutdown_seconds])
+        server = _Server(config, hangup, partial(service.reload, load), deadline.start)
+        # uvicorn raises SIGTERM again once it has shut down. With this handler in place, that is not a failure.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        try:
+            server.run([listener])
+        finally:
+            try:
+                service.model.classifier.close()
+            finally:
+                deadline.cancel()
     if not server.started:
         raise HcedgeError("the server did not start")
 
@@ -66,40 +87,63 @@ def _bind(host: str, port: int, *, may_be_public: bool) -> socket.socket:
     return listener
 
 
+class _Hangup:
+    """Whether a SIGHUP has arrived since the last reload began. It takes no lock, because a signal handler sets it."""
+
+    arrived = False
+
+    def note(self, *_: object) -> None:
+        self.arrived = True
+
+
+@contextmanager
+def _hangups() -> Iterator[_Hangup]:
+    """Catch SIGHUP from before the first load, because its default action would end the process."""
+    hangup = _Hangup()
+    if not hasattr(signal, "SIGHUP"):  # Windows has none.
+        yield hangup
+        return
+    previous = signal.signal(signal.SIGHUP, hangup.note)
+    try:
+        yield hangup
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def _give_up(seconds: float) -> None:
+    """A thread that is stuck in a decoder or a driver cannot be stopped, and a normal exit would wait for it."""
+    log.warning("Exiting with requests unfinished, %g seconds after the signal to stop", seconds)
+    os._exit(1)
+
+
 class _Server(uvicorn.Server):
+    """uvicorn's server with reloads. One runs at a time, and any SIGHUPs that arrive meanwhile cause one more."""
+
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        hangup: _Hangup,
+        reload: Callable[[], Coroutine[None, None, None]],
+        on_shutdown: Callable[[], None],
+    ) -> None:
+        super().__init__(config)
+        self._hangup, self._reload, self._on_shutdown = hangup, reload, on_shutdown
+        self._reloading: asyncio.Task[None] | None = None
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         if self.started and sockets:
             host, port = sockets[0].getsockname()[:2]
             log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
+    async def on_tick(self, counter: int) -> bool:
+        if self._hangup.arrived and (self._reloading is None or self._reloading.done()):
+            self._hangup.arrived = False
+            self._reloading = asyncio.create_task(self._reload())
+            self.server_state.tasks.add(self._reloading)  # uvicorn waits for these before it stops the app.
+            self._reloading.add_done_callback(self.server_state.tasks.discard)
+        return await super().on_tick(counter)
 
-class _Connection(H11Protocol):
-    """Drops a client whose request is not whole in time. uvicorn alone would wait for ever, also when shutting down."""
-
-    def __init__(self, upload_seconds: float, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._upload_seconds = upload_seconds
-        self._timer, self._receiving = self.loop.call_later(upload_seconds, self._expire), False
-
-    def data_received(self, data: bytes) -> None:
-        if not self._receiving:
-            self._disarm()
-            self._timer, self._receiving = self.loop.call_later(self._upload_seconds, self._expire), True
-        super().data_received(data)
-
-    def on_response_complete(self) -> None:
-        self._disarm()
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._disarm()
-        super().connection_lost(exc)
-
-    def _disarm(self) -> None:
-        self._timer.cancel()
-        self._receiving = False
-
-    def _expire(self) -> None:
-        if not self.cycle or self.cycle.more_body or self.cycle.response_complete:  # else the client waits for us
-            self.transport.abort()
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_shutdown()
+        await super().shutdown(sockets)

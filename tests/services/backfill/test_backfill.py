@@ -1,7 +1,8 @@
-"""Real Ray nodes on loopback."""
+"""Backfills on real Ray nodes, which listen on loopback only."""
 
 import ipaddress
 import json
+import logging
 import shutil
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from hcedge import Manifest
+from hcedge import Classifier, Manifest
 from hcedge.backfill import Backfill, ScoreMemes, connect, ship
 from hcedge.backfill.cluster import loopback_only
 
@@ -58,15 +59,22 @@ def test_parquet_paths_are_relative_to_their_file(cli, bundle, memes, reference_
     assert "as Parquet" in cli("predict", bundle, tmp_path / "m.parquet", status=2).stderr
 
 
-def test_a_local_run_resumes_to_the_single_process_results(cli, bundle, archive, tmp_path):
-    expected = cli("predict", bundle, archive, *FP32, status=1).stdout
+def test_a_local_run_resumes_to_the_single_process_results(cli, bundle, archive, memes, tmp_path):
+    with Classifier(bundle, "cpu", "fp32", known=tmp_path / "known") as classifier:
+        classifier.remember(memes[20].image, memes[20].caption, label=0, id="allowed")
+    options = [*FP32, "--threshold", "0", "--known", tmp_path / "known"]
+    expected = cli("predict", bundle, archive, *options, status=1).stdout
     (output := tmp_path / "out.jsonl").write_text("".join(expected.splitlines(keepends=True)[:13]))
-    cli("predict", bundle, archive, "-o", output, "--resume", *FP32, "--ray", status=1)
-    assert rows_of(output.read_text()) == close_to(rows_of(expected))
+    cli("predict", bundle, archive, "-o", output, "--resume", *options, "--ray", status=1)
+    found, expected = rows_of(output.read_text()), rows_of(expected)
+    assert found[20]["match"]["id"] == "allowed"
+    assert all(row["label"] == ("match" not in row) for row in found if "error" not in row)
+    assert [row.pop("match", None) for row in found] == close_to([row.pop("match", None) for row in expected])
+    assert found == close_to(expected)
 
 
 def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes, reference_scores):
-    earlier = set(psutil.net_connections())  # other tests download weights
+    earlier = set(psutil.net_connections())  # Other tests may have downloaded weights.
     with connect():
         rows = [{"key": key, "file": str(meme.image), "words": meme.caption} for key, meme in enumerate(memes[:8])]
         scored = ray.data.from_items(rows, override_num_blocks=1).map_batches(
@@ -86,24 +94,30 @@ def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes,
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
 
 
-def test_losing_a_node_loses_and_doubles_no_row(cli, bundle_copy, memes, write_manifest):
+def test_losing_a_node_loses_and_doubles_no_row(cli, bundle_copy, memes, write_manifest, caplog):
     awkward = [replace(memes[0], id=7, caption="\ud83d tea"), replace(memes[0], id="\udc80", image="gone\udc80.png")]
-    manifest = write_manifest([*awkward, *(replace(m, id=f"{turn}-{m.id}") for turn in range(25) for m in memes)])
+    awkward.append({"id": "read by OCR", "img": memes[0].image})
+    manifest = write_manifest([*awkward, *(replace(m, id=f"{turn}-{m.id}") for turn in range(12) for m in memes)])
     expected = rows_of(cli("predict", bundle_copy, manifest, *FP32, status=1).stdout)
+    logging.getLogger("hcedge").propagate = True
     with loopback_only():
         cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         try:
-            second = cluster.add_node(num_cpus=1)
+            second = cluster.add_node(num_cpus=1, num_gpus=1)  # Ray counts a GPU that hcedge cannot use.
             with connect(cluster.address):
                 backfill = Backfill(bundle_copy, precision="fp32")
-                shutil.rmtree(bundle_copy)  # so the workers can have it from the object store only
+                assert (backfill.placement.device, backfill.placement.actors) == ("cpu", 2)
+                assert "so the actors run on the CPU" in caplog.text
+                shutil.rmtree(bundle_copy)  # The workers can now get it from the object store only.
                 rows = backfill.rows(Manifest(manifest))
-                found = [next(rows) for _ in range(300)]
+                found = [next(rows) for _ in range(400)]
                 raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
                 assert any("ScoreMemes" in " ".join(worker.cmdline()) for worker in raylet.children())
                 cluster.remove_node(second, allow_graceful=False)
                 found += rows
         finally:
             cluster.shutdown()
+    assert "text" in found[2]
+    assert {row["model"] for row in found if "error" not in row} == {backfill.identity}
     assert [rows[1].pop("error")[:11] for rows in (found, expected)] == ["cannot read"] * 2
     assert found == close_to(expected)

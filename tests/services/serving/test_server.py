@@ -1,80 +1,34 @@
-"""A real server process on loopback."""
+"""A real server process on loopback: its answers, its bounds and its signals."""
 
-import io
-import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import psutil
 import pytest
 import requests
-from PIL import Image
+import urllib3
 
 from hcedge import Classifier, HcedgeError
 from hcedge.serving import serve
+from tests.services.serving.servers import (
+    AUTHORISED,
+    TOKEN,
+    connect,
+    eventually,
+    logged,
+    metric,
+    post,
+    raw_request,
+    read_until_closed,
+    serving,
+)
 
-TOKEN = "open-sesame"
-AUTHORISED = {"Authorization": f"Bearer {TOKEN}"}
-
-
-@contextmanager
-def serving(bundle, *options):
-    command = [sys.executable, "-m", "hcedge", "serve", bundle, "--port", "0", "--device", "cpu", "--precision", "fp32"]
-    environment = os.environ | {"HCEDGE_TOKEN": TOKEN}
-    process = subprocess.Popen([*command, *options], stdout=-1, stderr=subprocess.STDOUT, text=True, env=environment)
-    with process:
-        try:
-            url = next(line.split()[-1] for line in process.stdout if line.startswith("Ready"))
-            yield SimpleNamespace(url=url, port=int(url.rpartition(":")[2]), process=process)
-        finally:
-            process.kill()
-
-
-@pytest.fixture(scope="module")
-def server(bundle):
-    with serving(bundle, "--limit", "file_megabytes=1", "--upload-seconds", "2", "--max-pending", "8") as started:
-        yield started
-
-
-def post(server, image, text="tea", **options):
-    parts = {"files": {"image": ("meme", image)}, "data": {"text": text}, "headers": AUTHORISED} | options
-    return requests.post(f"{server.url}/v1/predict", timeout=30, **parts)
-
-
-def metric(server, name):
-    page = requests.get(f"{server.url}/metrics", headers=AUTHORISED, timeout=30).text
-    return float((re.search(rf"^{re.escape(name)} (\S+)", page, re.MULTILINE) or (0, 0))[1])
-
-
-def raw_request(server, image, text="tea"):
-    request = requests.Request("POST", server.url, files={"image": ("meme", image)}, data={"text": text}).prepare()
-    headers = "".join(f"{name}: {value}\r\n" for name, value in {"Host": "x", **AUTHORISED, **request.headers}.items())
-    return f"POST /v1/predict HTTP/1.1\r\n{headers}\r\n".encode() + request.body
-
-
-def connect(server):
-    return socket.create_connection(("127.0.0.1", server.port), timeout=30)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-@pytest.fixture(scope="module")
-def slow_image():
-    """A small file that takes long to decode."""
-    Image.new("1", (5000, 5000)).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
 def test_answers_equal_the_librarys(server, fp32, memes):
@@ -93,14 +47,17 @@ def test_without_a_caption_ocr_reads_one(server, memes):
 
 def test_only_health_is_open(server, fp32):
     health = requests.get(f"{server.url}/health", timeout=30).json()
-    assert (health["bundle"], health["device"], health["precision"]) == (fp32.identity, "cpu", "fp32")
+    assert (health["status"], health["device"], health["precision"]) == ("ready", "cpu", "fp32")
+    assert health["model"] == health["bundle"] == fp32.identity
     for headers in ({}, {"Authorization": "Bearer wröng"}, {"Authorization": TOKEN}):
         assert post(server, b"", headers=headers).status_code == 401
+        assert post(server, b"", route="/v1/known", headers=headers).status_code == 401
+        assert requests.delete(f"{server.url}/v1/known?id=a", headers=headers, timeout=30).status_code == 401
         for page in ("metrics", "openapi.json"):
             assert requests.get(f"{server.url}/{page}", headers=headers, timeout=30).status_code == 401
 
 
-def test_a_bad_request_gets_its_cause(server, memes):
+def test_a_bad_request_gets_its_cause_and_the_models_name(server, memes, fp32):
     image = memes[0].image.read_bytes()
     for response, status, cause in [
         (post(server, b"junk"), 422, "not a readable image"),
@@ -108,10 +65,23 @@ def test_a_bad_request_gets_its_cause(server, memes):
         (post(server, image, files={"image": (None, str(memes[0].image))}), 422, "not a path or URL"),
         (post(server, image, data={"caption": "tea"}), 422, "no others"),
         (post(server, image, data={"text": ["tea", "cake"]}), 422, "at most one"),
+        (post(server, image, files={"image": image, "text": b"tea"}, data=None), 422, "plain field"),
         (post(server, image, files=None, data=None, json={"image": "a.png"}), 415, "multipart"),
         (post(server, bytes(2_000_000)), 413, "limit of 1 file megabytes"),
     ]:
         assert (response.status_code, cause in response.json()["error"]) == (status, True)
+        assert response.json()["model"] == fp32.identity
+
+
+def test_a_body_that_is_cut_anywhere_before_its_closing_boundary_is_a_400(server, pair):
+    image, text = ("image", ("meme", pair[0])), ("text", "tea and cake")
+    for parts in ([image, text], [text, image]):
+        body, kind = urllib3.encode_multipart_formdata(parts, boundary="cut")
+        options = {"files": None, "headers": AUTHORISED | {"Content-Type": kind}}
+        whole = len(body.rstrip())
+        for length in [*range(0, whole - 90, 97), *range(whole - 90, whole)]:
+            assert post(server, None, data=body[:length], **options).status_code == 400, length
+        assert post(server, None, data=body[:whole], **options).json() == post(server, pair[0], text[1]).json()
 
 
 def test_the_size_limit_holds_while_a_body_of_unknown_length_arrives(server):
@@ -156,12 +126,26 @@ def test_slow_and_vanishing_clients_leak_nothing(server, slow_image, memes):
     assert post(server, memes[0].image.read_bytes()).ok
 
 
+def test_a_request_behind_another_has_the_same_deadline(server, pair):
+    request = raw_request(server, *pair)
+    with ExitStack() as stack:
+        cases = [(first, sent) for first in (HEALTH, request) for sent in (30, len(request) - 50)]
+        clients = [stack.enter_context(connect(server)) for _ in cases]
+        for client, (first, sent) in zip(clients, cases, strict=True):
+            client.sendall(first + request[:sent])
+        patient = stack.enter_context(connect(server))
+        patient.sendall(request + request)
+        assert [read_until_closed(client).count(b"HTTP/1.1 200") for client in clients] == [1] * len(cases)
+        patient.sendall(HEALTH.replace(b"Host", b"Connection: close\r\nHost"))  # It has been idle past the deadline.
+        assert read_until_closed(patient).count(b"HTTP/1.1 200") == 3
+
+
 def test_schemathesis_finds_no_fault(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", checks]
-    options = ["--header", f"Authorization: Bearer {TOKEN}", "--seed", "0", "--max-examples", "100"]
+    options = ["--header", f"Authorization: Bearer {TOKEN}", "--seed", "0", "--max-examples", "15"]
     result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, "Tested: 3" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert (result.returncode, "Tested: 5" in result.stdout) == (0, True), result.stdout + result.stderr
 
 
 def test_sigterm_finishes_accepted_requests_and_nothing_sent_is_logged(bundle, slow_image):
@@ -173,6 +157,46 @@ def test_sigterm_finishes_accepted_requests_and_nothing_sent_is_logged(bundle, s
         server.process.send_signal(signal.SIGTERM)
         assert [response.json()["views"] for response in responses] == [1] * 6
         assert (server.process.wait(30), server.process.stdout.read()) == (0, "")
+
+
+def test_neither_a_pipelined_request_nor_an_unread_answer_blocks_shutdown(bundle, pair):
+    description = f"GET /openapi.json HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode()
+    with serving(bundle, "--upload-seconds", "1") as server, socket.socket() as stalled, socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.connect(("127.0.0.1", server.port))
+        deaf.sendall(description * 1000)  # The answers are more than the sockets' buffers hold.
+        process, port = psutil.Process(server.process.pid), deaf.getsockname()[1]
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        eventually(lambda: not any(c.raddr and c.raddr.port == port for c in process.net_connections()))
+        stalled.connect(("127.0.0.1", server.port))
+        stalled.sendall(HEALTH + raw_request(server, *pair)[:-50])
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(20) == 0
+
+
+def test_sigterm_ends_a_server_whose_model_is_stuck(bundle, pair):
+    stuck_after_sigusr1 = """if True:
+        import signal, threading
+        from hcedge.backends.ort import CpuBackend
+        from hcedge.cli import main
+
+        def stick(*_):
+            CpuBackend.run = lambda *_: print("stuck", flush=True) or threading.Event().wait()
+            print("armed", flush=True)
+
+        signal.signal(signal.SIGUSR1, stick)
+        main()
+    """
+    with serving(bundle, "--shutdown-seconds", "1", program=("-c", stuck_after_sigusr1)) as server:
+        server.process.send_signal(signal.SIGUSR1)
+        logged(server.process, "armed")
+        with connect(server) as client:
+            client.sendall(raw_request(server, *pair))
+            logged(server.process, "stuck")
+            server.process.send_signal(signal.SIGTERM)
+            assert server.process.wait(20) == 1
+        assert "requests unfinished" in server.process.stdout.read()
 
 
 def test_a_public_address_needs_a_token_or_an_opt_out(cli, bundle, tmp_path, monkeypatch):

@@ -1,0 +1,134 @@
+"""The model that a server runs, and replacing it while requests keep coming."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+import numpy as np
+
+from hcedge.errors import InputError, OverloadedError
+from hcedge.evaluation.drift import DriftMonitor
+from hcedge.host.progress import log
+from hcedge.inference.asynchronous import AsyncClassifier
+from hcedge.inference.classifier import Classifier
+from hcedge.inference.prediction import Prediction, unless_failed
+from hcedge.serving.health import Watchdog
+from hcedge.serving.memory import release_freed_memory
+
+_Result = TypeVar("_Result")
+
+_BLANK = np.zeros((64, 64, 3), np.uint8)
+
+
+class ServedModel:
+    """One loaded classifier with its queue, its health and its drift figures. Use it from one event loop."""
+
+    def __init__(self, classifier: Classifier, max_pending: int | None) -> None:
+        self.classifier = classifier
+        self.queue = AsyncClassifier(classifier, max_pending=max_pending)
+        self.watchdog = Watchdog(self._test)
+        self.drift = DriftMonitor(classifier.bundle.baseline)
+        self._users = 0
+        self._unused = asyncio.Event()
+
+    async def warm_up(self) -> None:
+        """Load everything that the first requests would otherwise wait for. Raises if the model does not work."""
+        await asyncio.to_thread(self.classifier.backend.single_threaded)
+        await self._test()
+
+    async def predict(self, image: bytes, caption: str | None) -> Prediction:
+        with self.in_use():
+            try:
+                inference = await self.queue.infer(image, caption)
+                self.drift.observe(inference)
+                prediction = unless_failed(inference.prediction)
+            except (InputError, OverloadedError):
+                raise
+            except Exception as error:
+                self.watchdog.failed(error)
+                raise
+        self.watchdog.succeeded()
+        return prediction
+
+    @contextmanager
+    def in_use(self) -> Iterator[Classifier]:
+        """Keep `drain` waiting until the block ends."""
+        self._users += 1
+        try:
+            yield self.classifier
+        finally:
+            self._users -= 1
+            self._unused.set()
+
+    async def drain(self) -> None:
+        """Wait for the work that was accepted. The classifier can be closed afterwards."""
+        while self._users:
+            self._unused.clear()
+            await self._unused.wait()
+        await self.queue.aclose()
+
+    async def _test(self) -> None:
+        """Score a blank meme with a caption and without. A thread runs it, so a full queue cannot refuse it."""
+        with self.in_use() as classifier:
+            await asyncio.to_thread(classifier.predict, _BLANK, "")
+            with suppress(InputError):  # OCR is optional.
+                await asyncio.to_thread(classifier.predict, _BLANK, None)
+
+
+class Service:
+    """Holds the model that takes new requests. A request that has started finishes on the model that it started on."""
+
+    def __init__(self, classifier: Classifier, max_pending: int | None = None) -> None:
+        self.model = ServedModel(classifier, max_pending)
+        self.reloads = self.failed_reloads = 0
+        self._max_pending = max_pending
+        # Decisions are written by one thread, so the one that arrived last wins, also across a reload.
+        self._writer = ThreadPoolExecutor(1, "hcedge-known")
+        self._writes = 0
+
+    async def reload(self, load: Callable[[], Classifier]) -> None:
+        """Load and warm a new model, swap it in, and close the old one. After any failure the old one keeps serving."""
+        try:
+            fresh = await self._load(load)
+        except Exception as error:
+            self.failed_reloads += 1
+            log.warning("The reload failed, so model %s keeps serving: %s", self.model.classifier.identity, error)
+        else:
+            old, self.model = self.model, fresh
+            await _retire(old)
+            self.reloads += 1
+            log.info("Reloaded: model %s is serving", fresh.classifier.identity)
+
+    async def write(self, decide: Callable[[Classifier], _Result]) -> tuple[_Result, str]:
+        """Make one change to the known memes. Return its result, and the identity of the model that made it."""
+        if self._writes >= self.model.queue.max_pending:
+            raise OverloadedError(f"{self._writes} decisions are waiting already")
+        self._writes += 1
+        try:
+            with self.model.in_use() as classifier:
+                result = await asyncio.get_running_loop().run_in_executor(self._writer, decide, classifier)
+                return result, classifier.identity
+        finally:
+            self._writes -= 1
+
+    async def aclose(self) -> None:
+        """Finish the work that was accepted. This leaves the current classifier open for its owner to close."""
+        await self.model.drain()
+        self._writer.shutdown()
+
+    async def _load(self, load: Callable[[], Classifier]) -> ServedModel:
+        model = ServedModel(await asyncio.to_thread(load), self._max_pending)
+        try:
+            await model.warm_up()
+        except Exception:
+            await _retire(model)
+            raise
+        return model
+
+
+async def _retire(model: ServedModel) -> None:
+    await model.drain()
+    await asyncio.to_thread(model.classifier.close)
+    await asyncio.to_thread(release_freed_memory)
