@@ -13,7 +13,7 @@ from hcedge.bundle.graphs import Axis, Signature, Tensor
 RunGraph = Callable[[str, Sequence[Pixels]], Sequence[Floats]]
 """Runs the graph of that name on images that may differ in size, and gives one output for each."""
 
-TILE_SIDES = (64, 128, 192, 256, 320, 384, 448, 512)
+TILE_SIDES = (64, 128, 256, 320, 384, 512)
 """Each side of the detector's input is one of these, so that a GPU never has to pad it."""
 
 LINE_HEIGHT = 40
