@@ -100,8 +100,9 @@ def with_threshold(outputs: Sequence[Output], threshold: Threshold | None) -> tu
 
 def threshold_note(outputs: Sequence[Output], variant: Variant) -> str | None:
     """Say so if the threshold in use is not the one at which the variant passed the gate."""
-    used, measured = outputs[0].threshold, variant.parity.threshold
-    if measured is None or used == measured:
+    measured = variant.parity.threshold
+    used = next((output.threshold for output in main_outputs(outputs) if output.threshold != measured), None)
+    if measured is None or used is None:
         return None
     return (
         f"The threshold {used:g} differs from the {measured:g} that the bundle's figures were taken at, so its flag "

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hcedge.arrays import Floats
 from hcedge.bundle.baseline import unit_length
-from hcedge.inference.known.signature import Signature, directions, random_signs, signs
+from hcedge.inference.known.signature import Caption, Signature, directions, random_signs, signs
 
 CODE_BYTES = 32
 _CODE_BITS = 8 * CODE_BYTES
@@ -23,6 +23,19 @@ _NEAREST = 32
 _DUPLICATE_BITS = 48  # This distance is a cosine of about 0.83.
 _LATEST_DUPLICATES = 128
 _NO_ENTRY = -1
+
+
+def project_picture(features: Floats, common: Floats) -> Floats:
+    return unit_length(directions(features, common).mean(axis=0) @ random_signs(len(common), _CODE_BITS))
+
+
+def project_words(caption: Caption) -> Floats:
+    return unit_length(signs(b"".join(map(_hash, caption.trigrams)), _CODE_BITS).sum(axis=0))
+
+
+def join_code(picture: Floats, words: Floats) -> bytes:
+    """The words count as much as the picture. Otherwise thousands of memes on one template would hide each other."""
+    return np.packbits(picture + words > 0).tobytes()
 
 
 class Index:
@@ -33,15 +46,8 @@ class Index:
         self._codes = faiss.IndexBinaryIDMap(faiss.IndexBinaryFlat(_CODE_BITS))
 
     def code(self, signature: Signature) -> bytes:
-        """Return a meme's code. Codes are stored, so any change here needs a new format version.
-
-        The words count as much as the picture. Otherwise thousands of memes on one template would hide each other.
-        """
-        picture = directions(signature.features, self._common).mean(axis=0) @ random_signs(
-            len(self._common), _CODE_BITS
-        )
-        words = signs(b"".join(map(_hash, signature.caption.trigrams)), _CODE_BITS).sum(axis=0)
-        return np.packbits(unit_length(picture) + unit_length(words) > 0).tobytes()
+        """Return a meme's code. Codes are stored, so any change to them needs a new format version."""
+        return join_code(project_picture(signature.features, self._common), project_words(signature.caption))
 
     def add(self, rows: Sequence[tuple[int, bytes]]) -> None:
         numbers = np.array([number for number, _ in rows], np.int64)

@@ -89,7 +89,7 @@ class KnownMemes:
         with transaction(self.path, write=True) as record:
             self._catch_up(record)
             for decision in decisions:
-                signature = _signature(decision.views, decision.features)
+                signature = signature_of(decision.views, decision.features)
                 code = self._index.code(signature)
                 ids.append(_default_id(signature) if decision.id is None else _id_text(decision.id))
                 pixels = sketch(decision.views.pixels) if decision.label == _ALLOWED else None
@@ -98,7 +98,7 @@ class KnownMemes:
 
     def match(self, memes: Sequence[Views], features: Sequence[Features]) -> list[Match | None]:
         """For each meme, return the last decision that applies to it."""
-        signatures = list(map(_signature, memes, features))
+        signatures = list(map(signature_of, memes, features))
         with transaction(self.path) as record:
             self._catch_up(record)
             shortlists = [self._shortlist(record, signature) for signature in signatures]
@@ -107,7 +107,7 @@ class KnownMemes:
 
     def nearest(self, views: Views, features: Features, count: int) -> list[Neighbour]:
         """Return the known memes that are most like this one in picture and words, whether they match or not."""
-        signature = _signature(views, features)
+        signature = signature_of(views, features)
         with transaction(self.path) as record:
             self._catch_up(record)
             entries, common = self._shortlist(record, signature), self._space.common
@@ -158,7 +158,7 @@ def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) 
         return [name for name in names if record.remove(name)]
 
 
-def _signature(views: Views, features: Features) -> Signature:
+def signature_of(views: Views, features: Features) -> Signature:
     caption = Caption(captions.clean(views.caption, repair=True), read=views.ocr_text is not None)
     return Signature(unit_length(features.image), caption)
 

@@ -64,7 +64,7 @@ def sketch(pixels: Pixels) -> Floats:
 
     The features cannot prove that two pictures are the same, because a small added word moves them less than INT8
     does. Random projections keep distances (Johnson and Lindenstrauss), so a sketch shows whether any one region has
-    changed. It keeps 16 numbers for a region of about 3,000, which is too little to give the picture back.
+    changed. It keeps 16 numbers for a region of about 3,000, which is too few to give back more than a blur.
     """
     regions, cells = _REGIONS_PER_SIDE, _CELLS_PER_REGION_SIDE
     small = [Image.fromarray(view).resize((regions * cells,) * 2, Image.Resampling.BOX) for view in pixels]

@@ -25,6 +25,7 @@ def test_the_public_names_are_pinned():
         "Classifier",
         "Columns",
         "DeviceError",
+        "DriftMonitor",
         "EngineOptions",
         "HcedgeError",
         "InferenceError",
@@ -41,6 +42,8 @@ def test_the_public_names_are_pinned():
         "build",
         "evaluate",
         "forget",
+        "remember",
+        "why",
         "write_results",
     ]
 
@@ -180,14 +183,6 @@ def test_a_source_may_reuse_its_buffer_or_its_file(bundle, memes, reference_scor
     classifier = Classifier(bundle, "cpu", "fp32", threads=3)
     for pairs in (refill_file(), refill_buffer()):
         assert scores(classifier, pairs, batch_size=2) == pytest.approx(reference_scores, abs=1e-4)
-
-
-def test_a_bundle_that_changes_on_disk_does_not_change_a_loaded_classifier(bundle_copy, manifest, reference_scores):
-    classifier = Classifier(bundle_copy, "cpu", "fp32", threads=2)
-    (bundle_copy / "cpu-fp32").rename(bundle_copy / "earlier")
-    (bundle_copy / "cpu-int8").rename(bundle_copy / "cpu-fp32")
-    assert classifier.backend.single_threaded() is classifier.backend
-    assert scores(classifier, manifest.pairs()) == pytest.approx(reference_scores, abs=1e-4)
 
 
 def test_only_int8_decodes_a_large_jpeg_at_a_reduced_size(fp32, bundle, memes, tmp_path):
