@@ -21,6 +21,8 @@ _SHARED_OF_SHORTER = 0.7
 # This much of the remembered caption must be left. OCR drops a whole line once a crop has cut into it.
 _KEPT_WHEN_READ = 0.25
 _KEPT_WHEN_GIVEN = 0.5
+# If each caption has more letters than this in words that the other lacks, a phrase was replaced and not misread.
+_MOST_LETTERS_MISREAD = 30
 
 # The largest change in any region of a sketch, in levels of 0 to 255. Saving a JPEG again changes a region by about
 # 1, a small added word by 4 or more, and a word at the edge of legibility by 1.5 or more.
@@ -60,15 +62,19 @@ def _same_words(known: Caption, caption: Caption) -> bool:
     if not shared or shared < _SHARED_OF_SHORTER * min(len(known.trigrams), len(caption.trigrams)):
         return False
     if known.read or caption.read:
-        return shared_words(known, caption) >= _KEPT_WHEN_READ
+        replaced = min(_foreign_letters(known, caption), _foreign_letters(caption, known))
+        return shared_words(known, caption) >= _KEPT_WHEN_READ and replaced <= _MOST_LETTERS_MISREAD
     # Given captions hold none of our OCR's mistakes, so even one word that was swapped for another is meant.
-    lost, new = set(known.words) - set(caption.words), set(caption.words) - set(known.words)
-    swapped = _has_other_word(lost, new) and _has_other_word(new, lost)
+    lost = Caption(" ".join(sorted(set(known.words) - set(caption.words))), read=False)
+    new = Caption(" ".join(sorted(set(caption.words) - set(known.words))), read=False)
+    swapped = _foreign_letters(lost, new) and _foreign_letters(new, lost)
     return shared_words(known, caption) >= _KEPT_WHEN_GIVEN and not swapped
 
 
-def _has_other_word(words: set[str], others: set[str]) -> bool:
-    """Whether one of `words` is more than a piece or a slight misspelling of one of `others`."""
-    text = " ".join(others)
-    pieces = trigrams(text)
-    return any(word not in text and 2 * len(trigrams(word) & pieces) < len(trigrams(word)) for word in words)
+def _foreign_letters(caption: Caption, other: Caption) -> int:
+    """Count the letters of the words that are neither a piece nor a slight misspelling of something in `other`."""
+    return sum(
+        len(word)
+        for word in set(caption.words)
+        if word not in other.letters and 2 * len(trigrams(word) & other.trigrams) < len(trigrams(word))
+    )

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_ID_CHARACTERS = 1024
 
 _ALLOWED, _BLOCKED = 0, 1
+_ATTEMPTS_BEFORE_REINDEXING = 4  # After a mass `forget`, removing entries a shortlist at a time would take minutes.
 _DEFAULT_ID_BYTES = 8
 _SIMILARITY_DECIMALS = 4
 
@@ -85,16 +86,12 @@ class KnownMemes:
 
     def remember(self, decisions: Iterable[Decision]) -> list[str]:
         """Record the decisions in one transaction, and return their ids once they are on the disk."""
-        ids = []
+        entries = list(map(_entry, decisions))  # Producing a decision may take a lookup, so no lock is held yet.
         with transaction(self.path, write=True) as record:
             self._catch_up(record)
-            for decision in decisions:
-                signature = signature_of(decision.views, decision.features)
-                code = self._index.code(signature)
-                ids.append(_default_id(signature) if decision.id is None else _id_text(decision.id))
-                pixels = sketch(decision.views.pixels) if decision.label == _ALLOWED else None
-                record.add(Entry(ids[-1], int(decision.label), signature, pixels), code)
-        return ids
+            for entry in entries:
+                record.add(entry, self._index.code(entry.signature))
+        return [entry.id for entry in entries]
 
     def match(self, memes: Sequence[Views], features: Sequence[Features]) -> list[Match | None]:
         """For each meme, return the last decision that applies to it."""
@@ -132,7 +129,7 @@ class KnownMemes:
             )
         # Another file may have taken the path: a new one, an older copy, or a copy that has had other writes.
         diverged = last < self._indexed or record.code(self._indexed) not in (None, self._last_code)
-        if space.uuid != self._space.uuid or diverged:
+        if space.uuid != self._space.uuid or diverged or not self._indexed:
             self._space, self._index, self._indexed = space, Index(space.common), 0
         if last > self._indexed:
             for rows in record.codes_after(self._indexed):
@@ -142,6 +139,7 @@ class KnownMemes:
     def _shortlist(self, record: Record, signature: Signature) -> list[Entry]:
         """Return the entries to compare, latest first. A forgotten entry leaves the index when it first turns up."""
         code = self._index.code(signature)
+        attempts = 0
         while True:
             numbers = self._index.shortlist(code)
             entries = record.entries(list(numbers), len(self._space.common))
@@ -149,11 +147,14 @@ class KnownMemes:
             if not forgotten:
                 return sorted(entries, key=lambda entry: entry.number, reverse=True)
             self._index.remove(list(forgotten))
+            if (attempts := attempts + 1) == _ATTEMPTS_BEFORE_REINDEXING:
+                self._indexed = 0
+                self._catch_up(record)
 
 
 def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) -> list[str]:
     """Remove the decisions with these ids from a file of known memes, and return the ids that were there."""
-    names = map(_id_text, [ids] if isinstance(ids, str | int) else ids)
+    names = list(map(_id_text, [ids] if isinstance(ids, str | int) else ids))
     with transaction(Path(known), write=True) as record:
         return [name for name in names if record.remove(name)]
 
@@ -161,6 +162,19 @@ def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) 
 def signature_of(views: Views, features: Features) -> Signature:
     caption = Caption(captions.clean(views.caption, repair=True), read=views.ocr_text is not None)
     return Signature(unit_length(features.image), caption)
+
+
+def _entry(decision: Decision) -> Entry:
+    """Keep only the first view of each frame, which is the likeliest picture.
+
+    A later view may be a whole screenshot, which resembles every other screenshot of the same app.
+    """
+    whole = signature_of(decision.views, decision.features)
+    _, firsts = np.unique(decision.views.frame_numbers, return_index=True)
+    signature = Signature(whole.features[firsts], whole.caption)
+    name = _default_id(signature) if decision.id is None else _id_text(decision.id)
+    pixels = sketch(decision.views.pixels) if decision.label == _ALLOWED else None
+    return Entry(name, int(decision.label), signature, pixels)
 
 
 def _similarities(signature: Signature, entries: Sequence[Entry], common: Floats) -> list[float]:

@@ -117,11 +117,31 @@ def test_no_word_that_is_added_to_a_given_caption_inherits_an_allowance(known):
 def test_a_frame_that_is_added_to_an_allowed_meme_is_not_allowed_and_a_blocked_frame_is_found(known):
     (first, one), (second, two) = meme(0), meme(1)
     both = np.concatenate([one.image, two.image])
-    animation = [replace(first, pixels=np.concatenate([first.pixels, second.pixels]))], [Features(both, both)]
+    pixels = np.concatenate([first.pixels, second.pixels])
+    animation = [replace(first, pixels=pixels, frame_numbers=[0, 1])], [Features(both, both)]
     decide(known, 0, "allowed", 0)
     assert known.match(*animation) == [None]
     decide(known, 1, "blocked", 1)
     assert known.match(*animation)[0].id == "blocked"
+
+
+def test_blocking_a_screenshot_blocks_its_picture_and_not_the_app(known):
+    def screenshot(seed):
+        both = np.concatenate([meme(seed)[1].image, meme(99)[1].image])
+        return replace(meme(seed)[0], frame_numbers=[0, 0]), Features(both, both)
+
+    known.remember([Decision(1, *screenshot(0), "tea")])
+    same, other = known.match(*zip(screenshot(0), screenshot(1), strict=True))
+    assert (same.id, other, found(known, 0)) == ("tea", None, "tea")
+
+
+def test_another_post_under_the_same_long_heading_is_another_meme(known):
+    heading = (
+        f"{CAPTION} follow us for daily pictures, share with your friends, see all replies and quotes, log in to vote"
+    )
+    decide(known, 1, "tea", 0, f"{heading} marmalade improves every breakfast known", read=True)
+    assert found(known, 0, f"{heading} marmalade irnprovcs every brcakfast known", read=True) == "tea"
+    assert found(known, 0, f"{heading} bicycles require occasional tyre mending", read=True) is None
 
 
 def test_the_last_decision_wins_and_forgetting_it_restores_the_one_before(known):
