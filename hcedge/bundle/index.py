@@ -56,7 +56,7 @@ class Variant(msgspec.Struct, frozen=True):
 
     @property
     def files(self) -> list[File]:
-        return [file for graph in self.graphs.values() for file in (graph.onnx, graph.weights)]
+        return [file for graph in self.graphs.values() for file in graph.files]
 
     @property
     def megabytes(self) -> float:
@@ -65,7 +65,7 @@ class Variant(msgspec.Struct, frozen=True):
     def verify(self, folder: Path) -> dict[str, GraphFile]:
         """Check every file, and give each graph's path."""
         verify_all(self.files, folder)
-        return {name: graph.confined(folder) for name, graph in self.graphs.items()}
+        return {name: graph.open(folder) for name, graph in self.graphs.items()}
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -103,6 +103,10 @@ class Bundle(msgspec.Struct, frozen=True):
         """The files that every variant needs besides its own graphs."""
         return [self.tokenizer, self.probes, *self.ocr_files]
 
+    @property
+    def files(self) -> set[File]:
+        return {*self.shared_files, *(file for variant in self.variants for file in variant.files)}
+
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Bundle":
         if is_model(Path(folder)):
@@ -110,10 +114,10 @@ class Bundle(msgspec.Struct, frozen=True):
         return read_document(Path(folder) / INDEX, cls, FORMAT_VERSION, BundleError, {1: format1.upgrade})
 
     def verify(self, folder: Path) -> None:
-        verify_all({*self.shared_files, *(file for variant in self.variants for file in variant.files)}, folder)
+        verify_all(self.files, folder)
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
-        return Tokenizer.from_file(str(self.tokenizer.verify(folder)))
+        return Tokenizer.from_str(self.tokenizer.read(folder).decode())
 
 
 def is_model(path: Path) -> bool:

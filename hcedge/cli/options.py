@@ -215,6 +215,13 @@ find_views = click.option(
     default=None,
     help="Trim margins and find the picture inside a screenshot. It is on for models that `train` writes.",
 )
+ocr_scripts = click.option(
+    "--ocr-script",
+    "ocr_scripts",
+    multiple=True,
+    metavar="NAME_OR_FILE",
+    help="Let OCR read a further script, such as devanagari.",
+)
 threads = click.option("--threads", type=COUNT, help="CPU threads. By default, as many as this process may use.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")

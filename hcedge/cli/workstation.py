@@ -111,6 +111,10 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 )
 @click.option("--tolerance", multiple=True, metavar="NAME=X", help="Change a limit, as in int8.mean_difference=0.02.")
 @click.option("--merge-tokens/--no-merge-tokens", default=True, help="Let cpu-int8 merge patch tokens, as by default.")
+@click.option("--ocr/--no-ocr", default=None, help="Put OCR in the bundle. It is on if the ocr extra is installed.")
+@options.ocr_scripts
+@options.find_views
+@options.threads
 @click.option("--engines", is_flag=True, help="Then build TensorRT engines for this machine, as `hcedge build` does.")
 @options.engine_options
 @options.long_captions

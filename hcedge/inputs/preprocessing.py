@@ -1,6 +1,6 @@
 """The one path from a meme to tower inputs. Training, the reference and the runtime all take it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,8 +18,10 @@ from hcedge.errors import HcedgeError, InferenceError, InputError
 from hcedge.inputs import images, ocr, resizing, tokens
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
+from hcedge.inputs.views import Box, find_views
 
 OVERSAMPLING = 2  # Reduced decoding leaves at least this many pixels for each of the tower's, along each side.
+_LEAST_OVERSAMPLING = 1.5  # If it leaves fewer for a picture inside the frame, the file is decoded again in full.
 
 
 @dataclass(frozen=True)
@@ -74,24 +76,37 @@ class Preprocessor:
             fast_resize=variant.fast_resize,
             backend=backend,
             bundled_ocr=bundle.ocr,
-            ocr_files={file.path: file.verify(folder).read_bytes() for file in bundle.ocr_files},
+            ocr_files={file.path: file.read(folder) for file in bundle.ocr_files},
         )
 
     def single_threaded(self) -> "Preprocessor":
         """Return a preprocessor whose OCR computes on the caller's thread alone."""
         return replace(self, threads=1, backend=self.backend and self.backend.single_threaded())
 
-    def prepare(self, image: ImageSource, caption: str | None) -> Views:
-        """Decode the image once, and read the caption from it if that is None. An empty caption is not missing."""
+    def prepare(
+        self,
+        image: ImageSource,
+        caption: str | None,
+        *,
+        on_windows: Callable[[list[Tokens]], object] = lambda _: None,
+        on_pictures: Callable[[list[Pixels]], object] = lambda _: None,
+    ) -> Views:
+        """Decode the image once, and read the caption from it if that is None. An empty caption is not missing.
+
+        The callbacks let a caller start one tower early. A given caption's windows go to `on_windows` before the image
+        is decoded. Without a caption, each frame's pictures go to `on_pictures` before OCR reads that frame.
+        """
         if caption is not None:
-            windows = self.windows(caption)
+            on_windows(windows := self.windows(caption))
             numbers, pixels = self.frames(image, len(windows))
             return Views(pixels, numbers, windows, None, caption)
         pictures: list[tuple[int, Pixels]] = []
 
         def frames() -> Iterator[Image.Image]:
-            for number, frame in images.frames(image, self.limits):
-                pictures.extend((number, picture) for picture in self._pictures(frame))
+            for number, frame in images.frames(image, self.limits, keep_alpha=True):
+                flat = images.flatten(frame)
+                on_pictures(squashed := self._squash(flat, self._boxes(number, flat)))
+                pictures.extend((number, picture) for picture in squashed)
                 yield frame
 
         with _blamed_on_the_meme():
@@ -102,16 +117,20 @@ class Preprocessor:
 
     def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
         """Return the frame number and the pixels of each picture to score."""
-        enough = OVERSAMPLING * self.settings.image_size if self.reduced_decoding else None
+        size, pictures = self.settings.image_size, list[tuple[int, Pixels]]()
+        enough = OVERSAMPLING * size if self.reduced_decoding else None
         with _blamed_on_the_meme():
-            frames = images.frames(image, self.limits, windows, enough)
-            return self._stack(
-                [(number, picture) for number, frame in frames for picture in self._pictures(frame)], windows
-            )
+            for number, frame in images.frames(image, self.limits, windows, enough):
+                boxes = self._boxes(number, frame)
+                smallest = min(min(box.width, box.height) for box in boxes)
+                if enough and frame.info.get("reduced") and smallest < _LEAST_OVERSAMPLING * size:
+                    return replace(self, reduced_decoding=False).frames(image, windows)
+                pictures += [(number, picture) for picture in self._squash(frame, boxes)]
+            return self._stack(pictures, windows)
 
     def read_caption(self, image: ImageSource) -> str:
         with _blamed_on_the_meme():
-            return self._read(frame for _, frame in images.frames(image, self.limits))
+            return self._read(frame for _, frame in images.frames(image, self.limits, keep_alpha=True))
 
     def windows(self, caption: str) -> list[Tokens]:
         if not isinstance(caption, str):
@@ -120,8 +139,16 @@ class Preprocessor:
         with _blamed_on_the_meme():
             return tokens.caption_windows(caption, self.tokenizer, self.settings)
 
-    def _pictures(self, frame: Image.Image) -> list[Pixels]:
-        return [resizing.squash(frame, self.settings.image_size, fast=self.fast_resize)]
+    def _boxes(self, number: int, frame: Image.Image) -> list[Box]:
+        """Choose the parts of a frame to score. An animation's later frames keep only the picture and the whole."""
+        if not self.settings.find_views:
+            return [Box(0, 0, *frame.size)]
+        boxes = find_views(frame)
+        return list(dict.fromkeys([boxes[0], max(boxes, key=lambda box: box.area)])) if number else boxes
+
+    def _squash(self, frame: Image.Image, boxes: Sequence[Box]) -> list[Pixels]:
+        parts = (frame if box == (0, 0, *frame.size) else frame.crop(box) for box in boxes)
+        return [resizing.squash(part, self.settings.image_size, fast=self.fast_resize) for part in parts]
 
     def _stack(self, pictures: Sequence[tuple[int, Pixels]], windows: int) -> tuple[list[int], Pixels]:
         self.limits.check(views=len(pictures) * windows)

@@ -1,7 +1,15 @@
 import pytest
 
 from hcedge_export import load_model
+from hcedge_export.bundling import exporting
 from hcedge_export.bundling.selection import load_sample
+
+
+@pytest.fixture(autouse=True)
+def _without_ocr_graphs(request, monkeypatch):
+    """OCR's real networks take seconds to export, so only the tests that are marked `with_ocr` get them."""
+    if not request.node.get_closest_marker("with_ocr"):
+        monkeypatch.setattr(exporting, "ocr_available", lambda: False)
 
 
 @pytest.fixture(scope="session")

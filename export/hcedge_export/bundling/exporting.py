@@ -1,44 +1,43 @@
-"""From a model to a bundle."""
+"""Turning a model into a bundle. `export` reads as the pipeline."""
 
 import logging
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-import hcedge
-from hcedge.bundle.baseline import Baseline, measure_baseline
-from hcedge.bundle.documents import write_document
-from hcedge.bundle.files import INDEX, File
-from hcedge.bundle.index import FORMAT_VERSION, Bundle, Origin
+from hcedge.bundle.files import INDEX
 from hcedge.bundle.parity import Tolerances
 from hcedge.bundle.settings import LongCaptions, main_outputs
-from hcedge.errors import ManifestError
+from hcedge.errors import ManifestError, install_command
 from hcedge.evaluation.gate import MIN_INT8_ROWS, TOLERANCES, describe_misses
 from hcedge.evaluation.thresholds import OperatingPoint
+from hcedge.host.machine import limited_cores
 from hcedge.host.progress import log
 from hcedge.host.staging import staged_folder
+from hcedge.inference.predictor import Predictor
 from hcedge.inference.score_table import Failure, ScoreTable, score_memes
 from hcedge.inputs.limits import Limits
+from hcedge.inputs.ocr import ScriptModel
 from hcedge.manifests import Memes, as_manifest
-from hcedge_export.bundling.card import model_card
+from hcedge_export.bundling.gate import Attempt, Gate
+from hcedge_export.bundling.index import write_index
+from hcedge_export.bundling.reading import OcrGate
 from hcedge_export.bundling.reuse import Reusable
 from hcedge_export.bundling.selection import MIN_CALIBRATION_ROWS, Selection, load_sample, select_memes
 from hcedge_export.bundling.specs import VariantSpec, choose_specs
-from hcedge_export.bundling.variants import SHARED_HEAD, Attempt, Gate
+from hcedge_export.bundling.variants import attempt_all
 from hcedge_export.drawing import reference_probes
 from hcedge_export.errors import ExportError, GateError
-from hcedge_export.graphs.builder import weights_path
 from hcedge_export.model.loading import ModelSource, load_model
-from hcedge_export.model.reference import Model, best_device
+from hcedge_export.model.reference import Model
 from hcedge_export.model.upstream import Assumptions
-from hcedge_export.quantize.calibration import quantize_tower
-from hcedge_export.towers.description import describe_towers
+from hcedge_export.ocr import OcrExport, find_scripts, ocr_available
 
-_NEXT_TO_NONE = 0.02
+_NEXT_TO_NONE = 0.02  # A model that gives one answer to under this share of the memes that deserve it is broken.
 
 
 @dataclass(frozen=True)
@@ -64,6 +63,10 @@ def export(
     tolerances: Mapping[str, Tolerances] | None = None,
     merge_tokens: bool = True,
     long_captions: LongCaptions | None = None,
+    find_views: bool | None = None,
+    ocr: bool | None = None,
+    ocr_scripts: Sequence[str | Path] = (),
+    threads: int | None = None,
     assumptions: Assumptions | None = None,
     limits: Limits | None = None,
     overwrite: bool = False,
@@ -76,53 +79,85 @@ def export(
         data: Memes for calibrating INT8. They need no labels.
         check: Memes for the gate. By default, rows of `data` that are kept apart.
         reuse: An earlier bundle of the same backbone, whose towers are tried first. It needs `check`.
-        threshold: A number, or "f1", "precision=X" or "fpr=X" to choose it on the gate's memes, which then need
-            labels. By default, the model's own.
+        threshold: A number, or a target such as "f1", "precision=X", "recall=X", "fpr=X" or "flag_rate=X", for which
+            the threshold is chosen on the gate's memes. By default, the model's own.
         targets: Only these targets.
         precisions: Only these precisions.
         tolerances: By precision, limits that replace the gate's own.
         merge_tokens: Whether `cpu-int8` may merge patch tokens, in towers that have many.
-        assumptions: What an upstream checkpoint's shapes cannot settle.
+        find_views: Whether to trim margins and find the picture in a screenshot. By default, as the model says.
+        ocr: Whether the bundle gets OCR graphs. By default it does if the `ocr` extra is installed.
+        ocr_scripts: Further scripts for OCR to read, by name or as a recogniser's file.
+        threads: CPU threads. By default, as many as the process may use.
+        assumptions: The facts about an upstream checkpoint that its tensors' shapes do not show.
     """
     if reuse and check is None:
         raise ExportError("--reuse needs --check, with memes that the earlier bundle was not calibrated on")
     specs = choose_specs(targets, precisions, has_data=data is not None or reuse is not None)
     point = None if threshold is None else OperatingPoint.parse(threshold)
+    with_ocr, scripts = _wants_ocr(ocr, ocr_scripts), find_scripts(ocr_scripts)
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
+    tolerances = {**TOLERANCES, **(tolerances or {})}
     with (
+        limited_cores(threads),
         staged_folder(Path(output), marker=INDEX, overwrite=overwrite) as stage,
         tempfile.TemporaryDirectory(prefix="hcedge-") as scratch,
     ):
-        model = load_model(model, assumptions).adjusted(long_captions=long_captions)
-        preprocessor = model.preprocessor(limits)
+        model = load_model(model, assumptions).adjusted(long_captions=long_captions, find_views=find_views)
         reusable = Reusable.read(Path(reuse), model) if reuse else Reusable(stage, {})
-        selection = select_memes(data, check, model, preprocessor, Path(scratch))
+        selection = select_memes(data, check, model, model.preprocessor(limits), Path(scratch))
         specs, problems = _drop_unprovable(specs, selection, reusable, insisted="int8" in precisions)
         _check_labels(point, selection)
-        reference = model.reference(limits)
+        reference = _open_reference(model, limits, threads, scripts)
         expected = score_memes(reference, selection.check, len(selection.check), keep_features=True)
         model = _settle_threshold(model, selection, expected, point)
+        reference.outputs = model.outputs
+        images = [meme.image for meme in selection.calibration]
+        reader = OcrExport(reference.preprocessor.ocr_scripts, images, threads)
         gate = Gate(
             stage,
             model,
-            preprocessor,
-            selection=selection,
-            sample=load_sample(selection.calibration or selection.check, preprocessor, selection.failures),
+            reference,
+            selection,
+            sample=load_sample(selection.calibration or selection.check, reference.preprocessor, selection.failures),
             expected=expected,
-            probes=reference_probes(reference.backend, model.preprocessor()),
-            tolerances={**TOLERANCES, **(tolerances or {})},
-            merge_tokens=merge_tokens,
+            probes=reference_probes(reference.backend, model.adjusted(find_views=False).preprocessor()),
+            tolerances=tolerances,
+            ocr=OcrGate(stage, reader, reference, selection, tolerances) if with_ocr else None,
         )
-        attempts = list(_attempt_all(gate, specs, reusable))
+        attempts = list(attempt_all(gate, specs, reusable, merge_tokens=merge_tokens))
         problems += [_way_forward(attempt) for attempt in attempts if attempt.variant is None]
-        _write_index(gate, attempts, problems)
+        if not (variants := [attempt.variant for attempt in attempts if attempt.variant]):
+            raise GateError("\n".join(["no variant passed, so no bundle was written.", *problems]))
+        write_index(gate, variants)
     return Export(Path(output), attempts, problems, list(dict.fromkeys(selection.failures + expected.failures)))
+
+
+def _wants_ocr(ocr: bool | None, scripts: Sequence[str | Path]) -> bool:
+    if scripts and ocr is False:
+        raise ExportError("--ocr-script adds to the bundle's OCR, so it cannot be combined with --no-ocr")
+    if ocr is False or ocr_available():
+        return ocr is not False
+    if ocr or scripts:
+        raise ExportError(f"putting OCR in the bundle needs its models: {install_command('ocr')}")
+    log.info("The bundle will have no OCR of its own. For that, first %s", install_command("ocr"))
+    return False
+
+
+def _open_reference(
+    model: Model, limits: Limits | None, threads: int | None, added: Sequence[ScriptModel]
+) -> Predictor:
+    """Open the reference, whose reader has the model's own further scripts and those added for this export."""
+    reference = model.reference(limits, threads=threads)
+    scripts = {script.script.name: script for script in (*reference.preprocessor.ocr_scripts, *added)}
+    reference.preprocessor = replace(reference.preprocessor, ocr_scripts=tuple(scripts.values()))
+    return reference
 
 
 def _drop_unprovable(
     specs: list[VariantSpec], selection: Selection, reusable: Reusable, *, insisted: bool
 ) -> tuple[list[VariantSpec], list[str]]:
-    """INT8 needs memes to calibrate on, and enough others for the gate to say anything."""
+    """Leave INT8 out unless there are memes to calibrate it on, and enough others for the gate to judge it."""
     if selection.checked_on == "training memes":
         log.warning("The head was trained on the gate's memes, which flatters INT8. Give other memes with --check")
     kept = [
@@ -150,7 +185,10 @@ def _check_labels(point: OperatingPoint | None, selection: Selection) -> None:
 
 
 def _settle_threshold(model: Model, selection: Selection, expected: ScoreTable, point: OperatingPoint | None) -> Model:
-    """A head picked by AUROC alone can rank well and yet flag nothing, and its variants would all agree with it."""
+    """Choose the threshold if asked to, and otherwise refuse one at which the model always gives the same answer.
+
+    A head that was picked by AUROC alone can rank well and yet flag nothing, and its variants would all agree with it.
+    """
     if not expected.scored.any():
         raise ManifestError(f"no meme for the gate could be scored. The first: {expected.errors[0]}")
     scores = expected.scores[expected.scored, : len(main_outputs(model.outputs))]
@@ -170,32 +208,15 @@ def _settle_threshold(model: Model, selection: Selection, expected: ScoreTable, 
     return model
 
 
-def _attempt_all(gate: Gate, specs: Sequence[VariantSpec], reusable: Reusable) -> Iterator[Attempt]:
-    towers, int8 = describe_towers(gate.model.backbone), []
-    for spec in specs:
-        if (earlier := reusable.variants.get(spec.name)) and (gate.merge_tokens or not earlier.kept_tokens):
-            attempt = gate.attempt_reuse(spec, towers, reusable.folder, earlier)
-            if attempt.variant or (spec.precision == "int8" and not gate.selection.can_calibrate):
-                yield attempt
-                continue
-            log.info("%s missed the gate with the earlier towers, and is written afresh", spec.name)
-        if spec.precision == "int8":
-            int8.append(spec)
-        else:
-            yield gate.attempt(spec, towers)
-    if int8:  # one calibration serves every target
-        bounds = [spec.largest_code for spec in int8]
-        quantized = [quantize_tower(tower, gate.sample, bounds, best_device()) for tower in towers]
-        for spec, *pair in zip(int8, *quantized, strict=True):
-            yield gate.attempt_int8(spec, pair)
-
-
 def _way_forward(attempt: Attempt) -> str:
     report = attempt.report
     if report.parity.status == "inconclusive":
         return (
             f"{report.variant} is left out: only {report.parity.rows} memes could be checked, of {MIN_INT8_ROWS} needed"
         )
+    if report.parity.status == "passed":
+        cause = describe_misses(report.ocr) if report.ocr else ""
+        return f"{report.variant} is left out, because its OCR failed the gate. {cause} Export it with --no-ocr"
     cause = describe_misses(report.parity) or f"it cannot score every meme ({report.failures[0].error})"
     advice = (
         f", even with {len(attempt.float_layers)} layers in float. Use a float variant, calibrate on memes more like "
@@ -204,46 +225,3 @@ def _way_forward(attempt: Attempt) -> str:
         else ". Use another variant, or accept the difference with --tolerance"
     )
     return f"{report.variant} failed the gate and is left out: {cause}{advice}"
-
-
-def _write_index(gate: Gate, attempts: Sequence[Attempt], problems: Sequence[str]) -> None:
-    folder, model, shape = gate.folder, gate.model, gate.model.head.shape
-    variants = tuple(attempt.variant for attempt in attempts if attempt.variant)
-    if not variants:
-        raise GateError("\n".join(["no variant passed, so no bundle was written.", *problems]))
-    if all(variant.graphs["head"].onnx.path != SHARED_HEAD for variant in variants):
-        (folder / SHARED_HEAD).unlink(missing_ok=True)
-        weights_path(folder / SHARED_HEAD).unlink(missing_ok=True)
-    tokenizer = folder / "tokenizer.json"
-    tokenizer.write_text(model.backbone.tokenizer.to_str(), encoding="utf-8")
-    np.savez_compressed(probes := folder / "probes.npz", **gate.probes)  # type: ignore[arg-type]
-    index = Bundle(
-        FORMAT_VERSION,
-        hcedge.__version__,
-        Origin(
-            str(model.backbone.spec),
-            shape.fusion,
-            model.fingerprint,
-            model.backbone.fingerprint,
-            shape.image_projection[0],
-            shape.text_projection[0],
-            model.notes,
-        ),
-        model.preprocessing,
-        model.outputs,
-        File.describe(folder, tokenizer),
-        File.describe(folder, probes),
-        variants,
-        _baseline(gate),
-    )
-    write_document(folder / INDEX, index)
-    (folder / "README.md").write_text(model_card(index), encoding="utf-8")
-
-
-def _baseline(gate: Gate) -> Baseline | None:
-    """Summarise the gate's memes as the reference saw them. Generated probes say nothing about real traffic."""
-    if gate.selection.checked_on == "generated probes":
-        return None
-    table, thresholds = gate.expected, [output.threshold for output in main_outputs(gate.model.outputs)]
-    flagged = np.any(table.scores[table.scored, : len(thresholds)] >= thresholds, axis=1)
-    return measure_baseline(table.features["image"][table.scored], table.features["text"][table.scored], flagged)

@@ -1,178 +1,128 @@
-"""Writing each variant, and keeping it only if it passes the gate."""
+"""Writing each variant, and trying again with less approximation when it misses the gate."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from hcedge.arrays import Array
-from hcedge.backends.ort import CpuBackend
-from hcedge.backends.probes import probe_errors
-from hcedge.bundle.files import File
-from hcedge.bundle.graphs import Graph, GraphFile, Signature
+from hcedge.bundle.graphs import GraphFile
 from hcedge.bundle.index import Variant
-from hcedge.bundle.parity import Tolerances
-from hcedge.bundle.signatures import PROBE_ARRAYS
 from hcedge.evaluation.gate import describe_misses
-from hcedge.evaluation.parity import ParityReport, check_against
 from hcedge.host.progress import log
-from hcedge.inference.predictor import Predictor
-from hcedge.inference.score_table import ScoreTable
-from hcedge.inputs.preprocessing import Preprocessor
-from hcedge_export.bundling.selection import Selection
+from hcedge_export.bundling.gate import Attempt, Candidate, Gate
+from hcedge_export.bundling.reuse import Reusable
 from hcedge_export.bundling.specs import VariantSpec
 from hcedge_export.graphs.builder import save_graph, weights_path
+from hcedge_export.graphs.cuda import write_cuda_graph
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.graphs.head import head_graph
 from hcedge_export.graphs.rules import check_rules
-from hcedge_export.model.reference import Model, best_device, graph_signatures
+from hcedge_export.model.reference import best_device, graph_signatures
+from hcedge_export.quantize.calibration import quantize_tower
 from hcedge_export.quantize.cross import CROSS_LAYER, is_large_cross, quantize_cross
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.schedules import choose_schedule
-from hcedge_export.towers.description import Linear, Tower
-from hcedge_export.towers.forward import Sample
+from hcedge_export.towers.description import Linear, Tower, describe_towers
 
-SHARED_HEAD = "head.onnx"
-
-_PROBE_GROWTH = 1.5
-_FEATURE_ROOM = {"fp32": 1e-3, "fp16": 0.02, "int8": 0.05}
-_SCORE_ROOM = {"fp32": 1e-3, "fp16": 0.02, "int8": 0.15}
+_HEAD = "head.onnx"
+# Each retry returns this share of the layers to float. There are few steps, so that the gate's memes have little
+# influence on the result. With more than half of its layers in float, INT8 would gain little.
+_FLOAT_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """A variant's report, and its entry in the bundle if it passed."""
+def attempt_all(
+    gate: Gate, specs: Sequence[VariantSpec], reusable: Reusable, *, merge_tokens: bool
+) -> Iterator[Attempt]:
+    """Yield the last attempt at each variant."""
+    towers, int8 = describe_towers(gate.model.backbone), []
+    for spec in specs:
+        if (earlier := reusable.variants.get(spec.name)) and (merge_tokens or not earlier.kept_tokens):
+            attempt = gate.judge(_copy(gate, spec, towers, reusable, earlier))
+            if attempt.variant or (spec.precision == "int8" and not gate.selection.can_calibrate):
+                yield attempt
+                continue
+            log.info("%s missed the gate with the earlier towers, so it is written afresh", spec.name)
+        if spec.precision == "int8":
+            int8.append(spec)
+        else:
+            yield gate.judge(_write(gate, spec, towers))
+    if int8:  # One calibration serves every target.
+        bounds = [spec.largest_code for spec in int8]
+        quantized = [quantize_tower(tower, gate.sample, bounds, best_device()) for tower in towers]
+        for spec, *pair in zip(int8, *quantized, strict=True):
+            yield _attempt_int8(gate, spec, pair, merge_tokens=merge_tokens and spec.target == "cpu")
 
-    report: ParityReport
-    variant: Variant | None
-    float_layers: tuple[str, ...]
 
+def _attempt_int8(gate: Gate, spec: VariantSpec, towers: Sequence[Tower], *, merge_tokens: bool) -> Attempt:
+    """After a miss, first stop merging tokens, and then return the most damaging layers to float.
 
-@dataclass(frozen=True)
-class Gate:
-    """What every variant of one export is held against."""
-
-    folder: Path
-    model: Model
-    preprocessor: Preprocessor
-    selection: Selection
-    sample: Sample
-    """The calibration memes. Without any, the gate's own show what ranges FP16 must hold."""
-    expected: ScoreTable
-    probes: Mapping[str, Array]
-    tolerances: Mapping[str, Tolerances]
-    merge_tokens: bool
-
-    def attempt(
-        self, spec: VariantSpec, towers: Sequence[Tower], cross: Linear | None = None, float_layers: Sequence[str] = ()
-    ) -> Attempt:
-        """Write the variant and run its own files, as a user would. They are deleted again unless it passes."""
-        paths, in_fp32 = {"head": self._write_head(spec, None if CROSS_LAYER in float_layers else cross)}, []
-        for tower in towers:
-            paths[tower.name] = self.folder / spec.name / f"{tower.name}.onnx"
-            in_fp32 += spec.write(tower.with_float(float_layers), self.sample, paths[tower.name])
-        return self._judge(spec, towers, paths, float_layers, in_fp32)
-
-    def attempt_reuse(self, spec: VariantSpec, towers: Sequence[Tower], folder: Path, earlier: Variant) -> Attempt:
-        """Try another bundle's towers, which depend on the backbone alone, with this model's head."""
-        paths = {"head": self._write_head(spec, None)}
-        (self.folder / spec.name).mkdir()
-        for tower in towers:
-            graph, paths[tower.name] = earlier.graphs[tower.name], self.folder / spec.name / f"{tower.name}.onnx"
-            shutil.copyfile(graph.weights.verify(folder), weights_path(paths[tower.name]))
-            shutil.copyfile(graph.onnx.verify(folder), paths[tower.name])
-            self._describe(tower.name, paths[tower.name], graph.probe_limit).confined(self.folder)
-        towers = [replace(towers[0], kept_tokens=earlier.kept_tokens), towers[1]]
-        return self._judge(spec, towers, paths, earlier.float_layers, earlier.fp32_layers)
-
-    def _judge(
-        self,
-        spec: VariantSpec,
-        towers: Sequence[Tower],
-        paths: Mapping[str, Path],
-        float_layers: Sequence[str],
-        in_fp32: Sequence[str],
-    ) -> Attempt:
-        memes, truth = self.selection.check, self.selection.truth
-        # Its error is small beside INT8's own, and past what the float variants are allowed.
-        preprocessor = replace(self.preprocessor, reduced_decoding=spec.precision == "int8")
-        backend = CpuBackend({name: GraphFile(paths[name], signature) for name, signature in self._signatures.items()})
-        if is_large_cross(self.model.head):  # on the CPU, each run of NVIDIA's INT8 form expands all its weights
-            backend.workers = 1
-        with Predictor(spec.name, preprocessor, backend, self.model.outputs) as predictor:
-            report = check_against(
-                predictor, memes, truth, self.expected, spec.precision, self.tolerances[spec.precision]
-            ).report
-            errors = probe_errors(backend, self.probes, PROBE_ARRAYS)
-        if not report.passed:
-            shutil.rmtree(self.folder / spec.name)
-            return Attempt(report, None, tuple(float_layers))
-        graphs = {
-            name: self._describe(name, paths[name], _probe_limit(name, errors[name], spec.precision)) for name in errors
-        }
-        weights = sum(graph.weights.size for graph in graphs.values())
-        variant = Variant(
-            spec.target,
-            spec.precision,
-            graphs,
-            parity=report.parity,
-            checked_on=self.selection.checked_on,
-            memory_megabytes=round(weights / 1e6 + spec.activation_megabytes(towers)),
-            fp32_layers=tuple(in_fp32),
-            float_layers=tuple(float_layers),
-            reduced_decoding=preprocessor.reduced_decoding,
-            kept_tokens=dict(towers[0].kept_tokens),
-        )
-        return Attempt(report, variant, tuple(float_layers))
-
-    def attempt_int8(self, spec: VariantSpec, towers: Sequence[Tower]) -> Attempt:
-        """On a miss, stop merging tokens, and then return layers to float in an order that calibration decides."""
-        large = is_large_cross(self.model.head)
-        cross = quantize_cross(self.model, self.sample, spec.largest_code) if large else None
-        limit = self.tolerances["int8"].mean_difference or 1
-        may_merge = self.merge_tokens and spec.target == "cpu"
-        if may_merge and (merging := choose_schedule(self.model, towers, self.sample, limit)):
-            if (attempt := self.attempt(spec, [merging, towers[1]], cross)).variant:
-                return attempt
-            log.info("%s missed the gate with merged tokens. Trying without", spec.name)
-        attempt = self.attempt(spec, towers, cross)
-        if not attempt.report.parity.misses:
+    The gate's memes only decide how many layers go back to float. They never affect which ones.
+    """
+    large = is_large_cross(gate.model.head)
+    cross = quantize_cross(gate.model, gate.sample, spec.largest_code) if large else None
+    limit = gate.tolerances["int8"].mean_difference or 1
+    if merge_tokens and (merging := choose_schedule(gate.model, towers, gate.sample, limit)):
+        if (attempt := gate.judge(_write(gate, spec, [merging, towers[1]], cross))).variant:
             return attempt
-        ranking = rank_layers(towers, self.model.head, self.sample, best_device())
-        ladder = [ranking[:count] for count in _ladder(len(ranking))]
-        if large:  # the dearest layer to lose, so it goes last
-            ladder.append([*ladder[-1], CROSS_LAYER])
-        for layers in ladder:
-            misses = describe_misses(attempt.report.parity)
-            log.info("%s missed the gate: %s. Trying with %d layers in float", spec.name, misses, len(layers))
-            attempt = self.attempt(spec, towers, cross, layers)
-            if not attempt.report.parity.misses:
-                break
+        log.info("%s missed the gate with merged tokens, so it is tried without", spec.name)
+    attempt = gate.judge(_write(gate, spec, towers, cross))
+    if not attempt.report.parity.misses:
         return attempt
-
-    def _write_head(self, spec: VariantSpec, cross: Linear | None) -> Path:
-        """One FP32 head serves every variant, but for the INT8 form of a large cross head."""
-        path = self.folder / spec.name / SHARED_HEAD if cross else self.folder / SHARED_HEAD
-        if not path.exists():
-            save_graph(head_graph(self.model.head, spec.dialect if cross else Dialect, cross), path)
-            if spec.target == "nvidia" or not cross:
-                check_rules(path, half=False)
-        return path
-
-    @property
-    def _signatures(self) -> dict[str, Signature]:
-        return graph_signatures(self.model.backbone, self.model.head)
-
-    def _describe(self, name: str, path: Path, probe_limit: float) -> Graph:
-        onnx, weights = File.describe(self.folder, path), File.describe(self.folder, weights_path(path))
-        return Graph(onnx, weights, self._signatures[name], PROBE_ARRAYS[name], probe_limit)
+    ranking = rank_layers(towers, gate.model.head, gate.sample, best_device())
+    steps = [ranking[:count] for count in sorted({int(share * len(ranking)) for share in _FLOAT_SHARES} - {0})]
+    if large:  # This layer costs the most in float, so it goes last.
+        steps.append([*steps[-1], CROSS_LAYER])
+    for layers in steps:
+        misses = describe_misses(attempt.report.parity)
+        log.info("%s missed the gate: %s. Trying with %d layers in float", spec.name, misses, len(layers))
+        attempt = gate.judge(_write(gate, spec, towers, cross, layers))
+        if not attempt.report.parity.misses:
+            break
+    return attempt
 
 
-def _probe_limit(graph: str, error: float, precision: str) -> float:
-    """Leave room for a sound GPU, whose rounding differs from this CPU's. An overflow lands far outside it."""
-    return _PROBE_GROWTH * error + (_SCORE_ROOM if graph == "head" else _FEATURE_ROOM)[precision]
+def _write(
+    gate: Gate,
+    spec: VariantSpec,
+    towers: Sequence[Tower],
+    cross: Linear | None = None,
+    float_layers: Sequence[str] = (),
+) -> Candidate:
+    signatures = graph_signatures(gate.model.backbone, packed=spec.target == "cpu")
+    graphs = {"head": _write_head(gate, spec, None if CROSS_LAYER in float_layers else cross)}
+    cuda_graphs, fp32_layers = {}, []
+    for tower in towers:
+        path = gate.folder / spec.name / f"{tower.name}.onnx"
+        graphs[tower.name] = GraphFile(path, signatures[tower.name])
+        in_fp32 = spec.write(tower.with_float(float_layers), gate.sample, path)
+        if spec.precision == "fp16" and not in_fp32:
+            cuda_graphs[tower.name] = write_cuda_graph(tower, path)
+        fp32_layers += in_fp32
+    return Candidate(spec, towers, graphs, tuple(float_layers), tuple(fp32_layers), cuda_graphs)
 
 
-def _ladder(layers: int) -> Iterator[int]:
-    """Few steps, so that the gate's memes get little say. Past half of the layers, INT8 would gain little."""
-    yield from sorted({layers // share for share in (32, 16, 8, 4, 2)} - {0})
+def _copy(gate: Gate, spec: VariantSpec, towers: Sequence[Tower], reusable: Reusable, earlier: Variant) -> Candidate:
+    """Pair another bundle's towers, which depend on the backbone alone, with this model's head."""
+    folder, graphs, cuda_graphs = gate.folder / spec.name, {"head": _write_head(gate, spec, None)}, {}
+    folder.mkdir()
+    for tower in towers:
+        graph, path = earlier.graphs[tower.name], folder / f"{tower.name}.onnx"
+        graphs[tower.name] = GraphFile(path, graph.signature)
+        with graph.open(reusable.folder).on_disk() as checked:
+            shutil.copyfile(checked, path)
+            shutil.copyfile(weights_path(checked), weights_path(path))
+        if graph.cuda:
+            cuda_graphs[tower.name] = path.with_suffix(".cuda.onnx")
+            graph.open(reusable.folder, fused=True)  # This refuses a graph that would read any other file.
+            cuda_graphs[tower.name].write_bytes(graph.cuda.read(reusable.folder))
+    towers = [replace(towers[0], kept_tokens=earlier.kept_tokens), towers[1]]
+    return Candidate(spec, towers, graphs, earlier.float_layers, earlier.fp32_layers, cuda_graphs)
+
+
+def _write_head(gate: Gate, spec: VariantSpec, cross: Linear | None) -> GraphFile:
+    """All variants share one FP32 head, unless a large cross head has an INT8 form."""
+    path = gate.folder / spec.name / _HEAD if cross else gate.folder / _HEAD
+    if not path.exists():
+        save_graph(head_graph(gate.model.head, spec.dialect if cross else Dialect, cross), path)
+        if spec.target == "nvidia" or not cross:
+            check_rules(path, half=False)
+    return GraphFile(path, graph_signatures(gate.model.backbone, gate.model.head)["head"])

@@ -8,7 +8,8 @@ from hcedge import Classifier, HcedgeError, Manifest
 from hcedge.bundle.index import Bundle
 from hcedge.inputs import images
 from hcedge_export import check_parity, export, train
-from hcedge_export.bundling import exporting
+from hcedge_export.bundling import index
+from hcedge_export.bundling import variants as attempting
 from hcedge_export.bundling.selection import select_memes
 from hcedge_export.quantize import cross
 from tests.upstream import Upstream
@@ -22,7 +23,9 @@ def variants(folder):
 
 def test_every_graph_is_valid_onnx(bundle):
     graphs = list(bundle.rglob("*.onnx"))
-    assert len(graphs) == 2 * len(variants(bundle)) + 1
+    assert (
+        len(graphs) == 2 * len(variants(bundle)) + 1 + 2
+    )  # the towers, the shared head, and the CUDA provider's towers
     for path in graphs:
         onnx.checker.check_model(path, full_check=True)
 
@@ -60,7 +63,7 @@ def test_the_gate_sees_no_calibration_image_and_prefers_unseen_ones(model, train
 
 
 def test_damaging_layers_return_to_float(cli, tiny, training_manifest, tmp_path, monkeypatch):
-    def spoil(*arguments, original=exporting.quantize_tower):
+    def spoil(*arguments, original=attempting.quantize_tower):
         (tower,) = original(*arguments)
         first = tower.blocks[0]
         if tower.name == "image":
@@ -68,7 +71,7 @@ def test_damaging_layers_return_to_float(cli, tiny, training_manifest, tmp_path,
         coarse = replace(first.attention_output, step=100 * first.attention_output.step)
         return [replace(tower, blocks=(replace(first, attention_output=coarse), *tower.blocks[1:]))]
 
-    monkeypatch.setattr(exporting, "quantize_tower", spoil)
+    monkeypatch.setattr(attempting, "quantize_tower", spoil)
     result = cli("export", tiny / "model", "-o", tmp_path / "bundle", "--data", training_manifest, *CPU_INT8)
     assert variants(tmp_path / "bundle")["cpu-int8"].float_layers == ("text.0.attention_output",)
     assert "In float in cpu-int8: text.0.attention_output" in result.stdout
@@ -98,7 +101,7 @@ def test_an_interrupted_export_leaves_the_earlier_bundle_whole(model, bundle_cop
         raise KeyboardInterrupt
 
     before = Bundle.read(bundle_copy)
-    monkeypatch.setattr(exporting, "model_card", interrupt)
+    monkeypatch.setattr(index, "model_card", interrupt)
     with pytest.raises(KeyboardInterrupt):
         export(model, bundle_copy, precisions=["fp32"], overwrite=True)
     before.verify(bundle_copy)
