@@ -24,9 +24,9 @@ class CudaDialect(OnnxRuntimeDialect):
 
     float_type = np.float16
 
-    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value:
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value:
         """The operator applies its own causal mask. Given a tensor, it could not use its flash attention kernel."""
-        attributes = {"num_heads": heads, "scale": 1.0, "unidirectional": int(causal_mask is not None)}
+        attributes = {"num_heads": heads, "scale": 1.0, "unidirectional": int(causal)}
         return self.op("Attention", x, qkv.weight, qkv.bias, domain=MICROSOFT, **attributes)
 
     def hidden(self, x: ir.Value, layer: Linear, activation: Activation, gain: torch.Tensor | None = None) -> ir.Value:

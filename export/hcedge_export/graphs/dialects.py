@@ -33,6 +33,11 @@ class Dialect(GraphBuilder):
     def linear(self, x: ir.Value, layer: Linear) -> ir.Value:
         return self.op("Add", self.op("MatMul", x, layer.weight), layer.bias)
 
+    def split_linear(self, x: ir.Value, layer: Linear, width: int) -> list[ir.Value]:
+        """The layer's outputs in parts of this width."""
+        parts = len(layer.bias) // width
+        return self.ops("Split", self.linear(x, layer), [width] * parts, outputs=parts, axis=2)
+
     def norm(self, x: ir.Value, norm: Norm) -> ir.Value:
         return self.op("LayerNormalization", x, norm.gain, norm.bias, axis=-1, epsilon=norm.epsilon)
 
@@ -65,7 +70,7 @@ class Dialect(GraphBuilder):
         mixed = self.op("MatMul", self.op("Softmax", logits, axis=-1), value)
         return self.op("Reshape", self.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, width])
 
-    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value | None:
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
         """The layer `qkv` followed by the target's own attention operator, or None if it has no such operator."""
         return None
 
@@ -114,20 +119,14 @@ class CpuDialect(OnnxRuntimeDialect):
         silu = self.op("QuickGelu", self.linear(x, steeper), alpha=1.0, domain=MICROSOFT)
         return self.op("Mul", silu, gain / QUICK_GELU_SLOPE)
 
-    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, causal_mask: ir.Value | None) -> ir.Value | None:
-        """QAttention writes each head's product where attention reads it, with no split or transpose between.
-
-        It has no input for the additive mask that keeps packed captions apart, so those use MultiHeadAttention.
-        """
+    def fused_attention(self, x: ir.Value, qkv: Linear, heads: int, *, causal: bool) -> ir.Value | None:
+        """QAttention writes each head's product where attention reads it, with no split or transpose between."""
         if not isinstance(qkv, Int8Linear):
             return None
-        steps, width = self._quantize(x, qkv), len(qkv.weight)
-        if causal_mask is None:
-            operands = (steps, qkv.codes, qkv.code_bias, qkv.step, qkv.scales, None, np.uint8(qkv.zero_point))
-            return self.op("QAttention", *operands, num_heads=heads, scale=1.0, domain=MICROSOFT)
-        parts = [self._integer_product(steps, qkv.columns(slice(i, i + width))) for i in range(0, 3 * width, width)]
+        steps, zero_point = self._quantize(x, qkv), np.uint8(qkv.zero_point)
+        operands = (steps, qkv.codes, qkv.code_bias, qkv.step, qkv.scales, None, zero_point)
         return self.op(
-            "MultiHeadAttention", *parts, None, None, causal_mask, num_heads=heads, scale=1.0, domain=MICROSOFT
+            "QAttention", *operands, num_heads=heads, scale=1.0, unidirectional=int(causal), domain=MICROSOFT
         )
 
     def _quantize(self, x: ir.Value, layer: Int8Linear) -> ir.Value:

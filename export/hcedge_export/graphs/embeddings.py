@@ -1,14 +1,15 @@
 """The first part of a tower's graph, from its inputs to the tokens that enter the first block."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
 from hcedge_export.graphs.dialects import Dialect
-from hcedge_export.towers.description import PatchEmbedding, TokenEmbedding
+from hcedge_export.towers.description import PatchEmbedding, TokenEmbedding, Tower
+from hcedge_export.towers.forward import start_token_states
 
 _MASKED = -1e4  # gives an attention weight of exactly 0, and is finite in FP16
 
@@ -24,6 +25,8 @@ class Embedded:
     """What attention adds to its logits."""
     picked_mask: ir.Value | None = None
     """The rows of `mask` that belong to the picked tokens."""
+    start_states: Mapping[int, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    """If `tokens` leaves out the start token, its key and value by block. They come first among attention's keys."""
 
 
 def embed_patches(graph: Dialect, embedding: PatchEmbedding) -> Embedded:
@@ -43,19 +46,19 @@ def embed_patches(graph: Dialect, embedding: PatchEmbedding) -> Embedded:
     return Embedded(x, first)
 
 
-def embed_tokens(graph: Dialect, embedding: TokenEmbedding, *, causal: bool) -> Embedded:
+def embed_tokens(graph: Dialect, embedding: TokenEmbedding, tower: Tower) -> Embedded:
     def last(tokens: ir.Value) -> ir.Value:
         return graph.op("GatherND", tokens, end, batch_dims=1)
 
     context = len(embedding.positions)
-    ids = graph.input("token_ids", ir.DataType.INT32, ["batch", "length" if causal else context])
+    ids = graph.input("token_ids", ir.DataType.INT32, ["batch", "length" if tower.causal else context])
     lengths = graph.cast(graph.input("lengths", ir.DataType.INT32, ["batch"]), np.int64)
-    if causal and graph.packs_captions:
-        return _pack(graph, embedding, ids, lengths)
+    if tower.causal and graph.packs_captions:
+        return _pack(graph, embedding, tower, ids, lengths)
     # The last token is found by length and not by id, because the padding's id 0 is also CLIP's "!".
     end = graph.op("Reshape", graph.op("Sub", lengths, [1]), [-1, 1, 1])
     x = graph.lookup(embedding.table, ids)
-    if not causal:
+    if not tower.causal:
         return Embedded(graph.op("Add", x, embedding.positions), last)
     length = graph.op("Shape", ids, start=1)
     x = graph.op("Add", x, graph.op("Slice", embedding.positions, [0], length, [0]))
@@ -64,26 +67,27 @@ def embed_tokens(graph: Dialect, embedding: TokenEmbedding, *, causal: bool) -> 
     return Embedded(x, last, mask, graph.op("Gather", mask, end))
 
 
-def _pack(graph: Dialect, embedding: TokenEmbedding, ids: ir.Value, lengths: ir.Value) -> Embedded:
-    """Lay the batch's captions end to end as one sequence, without their padding.
+def _pack(graph: Dialect, embedding: TokenEmbedding, tower: Tower, ids: ir.Value, lengths: ir.Value) -> Embedded:
+    """Lay the batch's captions end to end as one sequence, without their padding and their start tokens.
 
-    Under causal attention the start token is the same for every caption, so the sequence has only one, at its front.
-    The mask lets each token see that one and the earlier tokens of its own caption. Attention's cost grows with the
-    square of the sequence, so a run should hold a few hundred tokens at most.
+    The start token's keys and values are constants, computed at export. The mask lets each token see them and the
+    earlier tokens of its own caption. Attention's cost grows with the square of the sequence, so a run should hold a
+    few hundred tokens at most.
     """
+
+    def pick(tokens: ir.Value) -> ir.Value:
+        return graph.op("Gather", tokens, ends, axis=1)
+
     columns = graph.op("Slice", list(range(len(embedding.positions))), [0], graph.op("Shape", ids, start=1))
     within = graph.op("Less", columns, graph.op("Unsqueeze", lengths, [1]))
-    after_start = graph.op("NonZero", graph.op("And", within, graph.op("Greater", columns, [0])))
-    places = graph.op("Concat", np.zeros((2, 1), np.int64), after_start, axis=1)  # [2, tokens]
+    places = graph.op("NonZero", graph.op("And", within, graph.op("Greater", columns, [0])))  # [2, tokens]
     caption, position = graph.ops("Split", places, [1, 1], outputs=2, axis=0)  # [1, tokens] each
-
     packed_ids = graph.op("GatherND", ids, graph.op("Unsqueeze", graph.op("Transpose", places), [0]))
     x = graph.op("Add", graph.lookup(embedding.table, packed_ids), graph.op("Gather", embedding.positions, position))
 
-    own = graph.op("Or", graph.op("Equal", caption, graph.op("Transpose", caption)), graph.op("Equal", position, [0]))
+    own = graph.op("Equal", caption, graph.op("Transpose", caption))
     seen = graph.op("And", own, graph.op("LessOrEqual", position, graph.op("Transpose", position)))
-    mask = graph.op("Unsqueeze", graph.op("Where", seen, 0.0, _MASKED), [0, 1])  # [1, 1, queries, keys]
-    ends = graph.op("CumSum", graph.op("Sub", lengths, [1]), np.int64(0))
-    return Embedded(
-        x, lambda tokens: graph.op("Gather", tokens, ends, axis=1), mask, graph.op("Gather", mask, ends, axis=2)
-    )
+    mask = graph.op("Pad", graph.op("Where", seen, 0.0, _MASKED), [0, 1, 0, 0])  # Every token sees the start token.
+    mask = graph.op("Unsqueeze", mask, [0, 1])  # [1, 1, queries, keys]
+    ends = graph.op("Sub", graph.op("CumSum", graph.op("Sub", lengths, [1]), np.int64(0)), [1])
+    return Embedded(x, pick, mask, graph.op("Gather", mask, ends, axis=2), dict(enumerate(start_token_states(tower))))

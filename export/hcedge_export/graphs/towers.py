@@ -22,7 +22,7 @@ def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
         if isinstance(tower.embedding, PatchEmbedding):
             embedded = embed_patches(graph, tower.embedding)
         else:
-            embedded = embed_tokens(graph, tower.embedding, causal=tower.causal)
+            embedded = embed_tokens(graph, tower.embedding, tower)
     x = _run_blocks(graph, tower, embedded)
     if tower.pooling:
         with graph.scope("pooling"):
@@ -39,10 +39,9 @@ def _run_blocks(graph: Dialect, tower: Tower, embedded: Embedded) -> ir.Value:
     x, sizes, tokens = embedded.tokens, None, len(tower.embedding.positions)
     for index, block in enumerate(tower.blocks):
         with graph.scope(str(index)):
-            kept = tower.kept_tokens.get(index)
             pick = index == len(tower.blocks) - 1 and tower.pooling is None
-            x, qkv = _attend(graph, tower, block, x, embedded, pick=pick, fuse=not kept)
-            if kept:
+            x, qkv = _attend(graph, tower, index, x, embedded, pick=pick)
+            if kept := tower.kept_tokens.get(index):
                 with graph.scope("merging"):
                     (x, sizes), tokens = merge_tokens(graph, x, qkv, sizes, tower.heads, (tokens, kept)), kept
                     embedded = replace(embedded, mask=(mask := size_mask(graph, sizes)), picked_mask=mask)
@@ -51,24 +50,27 @@ def _run_blocks(graph: Dialect, tower: Tower, embedded: Embedded) -> ir.Value:
 
 
 def _attend(
-    graph: Dialect, tower: Tower, block: Block, x: ir.Value, embedded: Embedded, *, pick: bool, fuse: bool
+    graph: Dialect, tower: Tower, index: int, x: ir.Value, embedded: Embedded, *, pick: bool
 ) -> tuple[ir.Value, list[ir.Value]]:
     """The stream after attention, with its queries, keys and values unless a fused operator hides them.
 
     With `pick`, only the picked token is needed from here on, so only it gets a query and the others are dropped.
     """
+    block, start = tower.blocks[index], embedded.start_states.get(index)
     width, mask, normed = tower.width, embedded.mask, graph.norm(x, block.attention_norm)
-    mixed, qkv = None, []
+    # A fused operator takes no mask but its own causal one, and merging needs the queries and keys.
+    fusable = not pick and not start and index not in tower.kept_tokens and (tower.causal or mask is None)
+    qkv: list[ir.Value] = []
     with graph.scope("qkv"):
+        mixed = graph.fused_attention(normed, block.qkv, tower.heads, causal=tower.causal) if fusable else None
         if pick:
             x, mask = embedded.pick(x), embedded.picked_mask
             query = graph.linear(embedded.pick(normed), block.qkv.columns(slice(width)))
-            keys_and_values = graph.linear(normed, block.qkv.columns(slice(width, None)))
-            qkv = [query, *graph.ops("Split", keys_and_values, [width] * 2, outputs=2, axis=2)]
-        elif fuse and (tower.causal or mask is None):
-            mixed = graph.fused_attention(normed, block.qkv, tower.heads, mask)
-        if mixed is None and not pick:
-            qkv = graph.ops("Split", graph.linear(normed, block.qkv), [width] * 3, outputs=3, axis=2)
+            qkv = [query, *graph.split_linear(normed, block.qkv.columns(slice(width, None)), width)]
+        elif mixed is None:
+            qkv = graph.split_linear(normed, block.qkv, width)
+        if start:
+            qkv[1:] = (graph.op("Concat", first, rest, axis=1) for first, rest in zip(start, qkv[1:], strict=True))
     mixed = mixed or graph.attention(qkv, tower.heads, width, mask)
     with graph.scope("attention_output"):
         return graph.op("Add", x, graph.linear(mixed, block.attention_output)), qkv

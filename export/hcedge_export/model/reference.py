@@ -19,6 +19,7 @@ from hcedge.inputs.limits import Limits
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge_export.model.backbone import Backbone, hash_weights
 from hcedge_export.model.head import Head
+from hcedge_export.model.scripts import find_scripts
 
 _BATCH = 16
 
@@ -57,7 +58,8 @@ class Model:
         return model
 
     def preprocessor(self, limits: Limits | None = None) -> Preprocessor:
-        return Preprocessor(self.preprocessing, self.backbone.tokenizer, limits or Limits())
+        scripts = find_scripts(self.ocr_scripts)
+        return Preprocessor(self.preprocessing, self.backbone.tokenizer, limits or Limits(), ocr_scripts=scripts)
 
     def reference(self, limits: Limits | None = None, device: str = "auto", threads: int | None = None) -> Predictor:
         """Return the predictor that variants are compared with. `threads` applies to PyTorch in the whole process."""

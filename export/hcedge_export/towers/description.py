@@ -154,6 +154,8 @@ class PatchEmbedding:
 class TokenEmbedding:
     table: Tensor  # [vocabulary, width]
     positions: Tensor  # [context, width]
+    start: int | None
+    """The id that every window begins with, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -217,8 +219,8 @@ def describe_towers(backbone: Backbone) -> tuple[Tower, Tower]:
     """The image tower and the text tower. They share the backbone's memory where they can."""
     clip, spec = backbone.clip, backbone.spec
     if spec.architecture.siglip is UNSET:
-        return _clip_image_tower(clip.visual, spec), _text_tower(clip, spec)
-    return _siglip_image_tower(clip.visual.trunk, spec), _text_tower(clip.text, spec)
+        return _clip_image_tower(clip.visual, spec), _text_tower(clip, backbone)
+    return _siglip_image_tower(clip.visual.trunk, spec), _text_tower(clip.text, backbone)
 
 
 def _clip_image_tower(visual: Any, spec: BackboneSpec) -> Tower:
@@ -266,11 +268,11 @@ def _siglip_image_tower(trunk: Any, spec: BackboneSpec) -> Tower:
     return Tower("image", embedding, blocks, heads, _activation(pool.mlp.act), _norm(trunk.norm), pooling=pooling)
 
 
-def _text_tower(text: Any, spec: BackboneSpec) -> Tower:
-    heads, blocks = spec.architecture.text_cfg.heads, text.transformer.resblocks
+def _text_tower(text: Any, backbone: Backbone) -> Tower:
+    heads, blocks = backbone.spec.architecture.text_cfg.heads, text.transformer.resblocks
     return Tower(
         "text",
-        TokenEmbedding(text.token_embedding.weight.cpu(), text.positional_embedding.cpu()),
+        TokenEmbedding(text.token_embedding.weight.cpu(), text.positional_embedding.cpu(), backbone.tokenization.start),
         tuple(_open_clip_block(block, heads) for block in blocks),
         heads,
         _activation(blocks[0].mlp.gelu),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from hcedge_export.towers.description import (
     Block,
     Linear,
     PatchEmbedding,
+    TokenEmbedding,
     Tower,
     activate,
 )
@@ -107,12 +109,23 @@ def run_block(tower: Tower, block: Block, stream: Stream, apply: Apply) -> Strea
 
 
 def run_tower(tower: Tower, sample: Sample, device: torch.device, apply: Apply | None = None) -> Tensor:
-    """The features [memes, width]. `apply` gets each layer's full name, as in `Tower.layers`."""
+    """The features [memes, width]. `apply` gets each layer's full name, as in `Tower.layers`.
+
+    Without `apply`, a causal tower's start token runs in float even through INT8 layers, as in the CPU's graphs.
+    """
     stream = embed(tower, sample, device)
+    starts = list(accumulate([0, *stream.lengths[:-1]]))
+
+    def as_on_the_cpu(name: str, layer: Linear, x: Tensor) -> Tensor:
+        result = layer(x)
+        if tower.causal:
+            result[starts] = layer.in_float()(x[starts])
+        return result
+
     for index, block in enumerate(tower.blocks):
 
         def named(name: str, layer: Linear, x: Tensor, index: int = index) -> Tensor:
-            return apply(f"{tower.name}.{index}.{name}", layer, x) if apply else layer(x)
+            return (apply or as_on_the_cpu)(f"{tower.name}.{index}.{name}", layer, x)
 
         stream = run_block(tower, block, stream, named)
     memes = stream.x.split(stream.lengths)
@@ -120,6 +133,26 @@ def run_tower(tower: Tower, sample: Sample, device: torch.device, apply: Apply |
         return _pool(tower.pooling, tower.final_norm(torch.stack(memes)), tower.activation)
     features = tower.final_norm(torch.stack([meme[-1 if tower.name == "text" else 0] for meme in memes]))
     return tower.unrotation(features) if tower.unrotation else features
+
+
+def start_token_states(tower: Tower) -> list[tuple[Tensor, Tensor]]:
+    """The key and the value [1, 1, width] of a causal tower's start token in each block, computed in float.
+
+    That token attends only to itself, so they are the same for every caption.
+    """
+    states = []
+
+    def record(name: str, layer: Linear, x: Tensor) -> Tensor:
+        result = layer.in_float()(x)
+        if name.endswith(".qkv"):
+            _, key, value = result[None].chunk(3, dim=2)
+            states.append((key, value))
+        return result
+
+    if not isinstance(tower.embedding, TokenEmbedding) or tower.embedding.start is None:
+        raise ValueError("this tower has no start token")
+    run_tower(tower, Sample(np.empty(0, np.uint8), [[tower.embedding.start]]), torch.device("cpu"), record)
+    return states
 
 
 def _pool(pooling: AttentionPooling, tokens: Tensor, activation: Activation) -> Tensor:
