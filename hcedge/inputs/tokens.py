@@ -1,16 +1,12 @@
 """Turning a caption into windows of token ids, as the backbone's own tokenizer would."""
 
-import html
-import string
-
-import ftfy
 from tokenizers import Tokenizer
 
 from hcedge.arrays import Tokens
 from hcedge.bundle.settings import Preprocessing
+from hcedge.inputs import captions
 
-_WITHOUT_PUNCTUATION = str.maketrans(dict.fromkeys(string.punctuation) | {"_": " "})
-_OVERLAP_DIVISOR = 3
+_OVERLAP_DIVISOR = 3  # Neighbouring windows share at least a third of their tokens.
 
 
 def caption_windows(caption: str, tokenizer: Tokenizer, settings: Preprocessing) -> list[Tokens]:
@@ -23,7 +19,7 @@ def caption_windows(caption: str, tokenizer: Tokenizer, settings: Preprocessing)
     padding that it was trained with, so each window is also padded to the full context.
     """
     rules, context = settings.tokenization, settings.context_length
-    cleaned = clean(caption, repair=settings.repair_captions, strip_punctuation=rules.strip_punctuation)
+    cleaned = captions.clean(caption, repair=settings.repair_captions, strip_punctuation=rules.strip_punctuation)
     ids = tokenizer.encode(cleaned, add_special_tokens=False).ids
     start = [] if rules.start is None else [rules.start]
     room = context - len(start) - 1
@@ -33,16 +29,3 @@ def caption_windows(caption: str, tokenizer: Tokenizer, settings: Preprocessing)
     if rules.padding is None:
         return windows
     return [window + [rules.padding] * (context - len(window)) for window in windows]
-
-
-def clean(caption: str, *, repair: bool, strip_punctuation: bool = False) -> str:
-    """Put a caption in the backbone's normal form, which is lower case with single spaces.
-
-    `repair` first undoes mojibake, curly quotes and HTML entities. `strip_punctuation` removes ASCII punctuation, as
-    SigLIP does. That also keeps a caption from spelling a special token such as `<eos>`, which CLIP's tokenizer
-    prevents by having no spelling for them.
-    """
-    caption = html.unescape(html.unescape(ftfy.fix_text(caption))) if repair else ftfy.fixes.fix_surrogates(caption)
-    if strip_punctuation:
-        caption = caption.translate(_WITHOUT_PUNCTUATION)
-    return " ".join(caption.split()).lower()

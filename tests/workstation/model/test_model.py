@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import open_clip
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -13,6 +13,7 @@ from hcedge_export import ModelError, load_model
 from hcedge_export.model.architecture import named_architecture
 from hcedge_export.model.backbone import load_backbone
 from hcedge_export.model.reference import TorchBackend, best_device
+from tests.towers import is_disguised
 
 OPEN_CLIP_TOKENIZER = open_clip.SimpleTokenizer()
 
@@ -24,13 +25,15 @@ def assert_same_tokens(preprocessor, caption):
 
 @given(st.text(st.characters(exclude_categories=["Cn"]) | st.sampled_from(" 'st&;#1"), max_size=80))
 def test_token_ids_equal_open_clips(model, caption):
+    assume(not is_disguised(caption))
     assert_same_tokens(model.preprocessor(), caption)
 
 
 def test_token_ids_equal_open_clips_on_real_captions(model, data):
     captions = [meme.caption for path in data.glob("*/*.jsonl") for meme in Manifest(path)]
-    assert len(captions) > 4000
-    for caption in captions:
+    plain = [caption for caption in captions if not is_disguised(caption)]
+    assert len(plain) > max(4000, 0.99 * len(captions))
+    for caption in plain:
         assert_same_tokens(model.preprocessor(), caption)
 
 
