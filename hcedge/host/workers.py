@@ -1,29 +1,70 @@
-"""Working on several items of a stream at once."""
+"""Working on several items of a stream at once, with results in the stream's order."""
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+_ITEMS_AHEAD_PER_WORKER = 2  # With a second item waiting for each worker, one slow item leaves none of them idle.
+
 
 def map_in_threads(work: Callable[[_Item], _Result], items: Iterator[_Item], workers: int) -> Iterator[_Result]:
-    """`map` on `workers` threads, in order. It reads two items ahead for each, so that a slow one idles no worker."""
-    first = list(itertools.islice(items, min(workers, 2)))
+    """Do as `map` does, on `workers` threads. A stream of one item is worked on by the caller's own thread."""
+    source = HeldBack(items)
+    first = list(itertools.islice(source, min(workers, 2)))
     if len(first) < 2:
-        yield from map(work, itertools.chain(first, items))
-        return
-    started: deque[Future[_Result]] = deque()
-    pool = ThreadPoolExecutor(workers, "hcedge")
+        yield from map(work, itertools.chain(first, source))
+    else:
+        with ThreadPoolExecutor(workers, "hcedge") as pool:
+            started = ((pool.submit(work, item), 1) for item in itertools.chain(first, source))
+            yield from results_in_order(started, _ITEMS_AHEAD_PER_WORKER * workers)
+    source.raise_failure()
+
+
+def results_in_order(started: Iterable[tuple[Future[_Result], int]], room: int) -> Generator[_Result, None, None]:
+    """Yield the futures' results. Each comes with a weight, and no more are taken while those in hand weigh `room`.
+
+    If the caller stops early, the futures in hand are cancelled.
+    """
+    in_hand: deque[tuple[Future[_Result], int]] = deque()
     try:
-        for item in itertools.chain(first, items):
-            started.append(pool.submit(work, item))
-            while started and (started[0].done() or len(started) >= 2 * workers):
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
+        for future, weight in started:
+            in_hand.append((future, weight))
+            room -= weight
+            while in_hand and (room <= 0 or in_hand[0][0].done()):
+                room += in_hand[0][1]
+                yield in_hand.popleft()[0].result()
+        while in_hand:
+            yield in_hand.popleft()[0].result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future, _ in in_hand:
+            future.cancel()
+
+
+class HeldBack(Generic[_Item]):
+    """An iterator that ends where its source raises, so that the work on earlier items can be finished first."""
+
+    def __init__(self, source: Iterator[_Item]) -> None:
+        self._source = source
+        self._failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[_Item]:
+        return self
+
+    def __next__(self) -> _Item:
+        try:
+            return next(self._source)
+        except StopIteration:
+            raise
+        except Exception as error:
+            self._source, self._failure = iter(()), error
+            raise StopIteration from None
+
+    def raise_failure(self) -> None:
+        """Raise what the source raised, if anything."""
+        if self._failure is not None:
+            raise self._failure

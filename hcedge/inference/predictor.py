@@ -1,36 +1,32 @@
 """From memes to predictions, on any backend."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import TracebackType
 from typing import TypeVar
 
-from hcedge.backends import Backend
+from hcedge.arrays import Floats
+from hcedge.backends import CLOSED, Backend
 from hcedge.bundle.settings import Output
-from hcedge.errors import InputError
 from hcedge.host.workers import map_in_threads
+from hcedge.inference import towers
 from hcedge.inference.decisions import Decider, identity
+from hcedge.inference.early import EarlyStart
+from hcedge.inference.jobs import Inference as Inference
+from hcedge.inference.jobs import Job, JobQueue
+from hcedge.inference.memes import Meme, detached_batches, prepare, sample_pairs
+from hcedge.inference.memes import Pair as Pair
+from hcedge.inference.pipeline.stages import Pipeline, Steps, capacity
 from hcedge.inference.prediction import FailedPrediction, Prediction, unless_failed
-from hcedge.inference.towers import Features, encode_views, score_views
-from hcedge.inputs.images import ImageSource, read_file
+from hcedge.inputs.images import ImageSource
 from hcedge.inputs.preprocessing import Preprocessor, Views
 
-Pair = tuple[ImageSource, str | None]
 _Predictor = TypeVar("_Predictor", bound="Predictor")
 
 BATCH_SIZE = 8
-
-_FILE_BYTES_PER_BATCH = 16_000_000
-
-
-@dataclass(frozen=True)
-class Inference:
-    """A prediction with the features behind it, which a failed meme lacks."""
-
-    prediction: Prediction
-    features: Features | None = None
 
 
 class Predictor:
@@ -49,14 +45,23 @@ class Predictor:
         self.outputs = tuple(outputs)
         self.identity = identity(fingerprint, variant, outputs, preprocessor.settings)
         self.decider = Decider(outputs, self.identity)
-        self._backend: Backend | None = backend
+        self._backends = [backend]  # Popping from a list is atomic, so exactly one thread gets to close the backend.
+        self._closed = False
         self._calls: set[object] = set()
+        self._queues: dict[int, Pipeline | JobQueue] = {}  # These are by process, since a fork copies no threads.
 
     @property
     def backend(self) -> Backend:
-        if self._backend is None:
-            raise ValueError("this classifier is closed")
-        return self._backend
+        backends = self._backends[:]
+        if self._closed:
+            raise ValueError(CLOSED)
+        return backends[0]
+
+    @property
+    def capacity(self) -> int:
+        """How many submitted memes it takes to keep every core and the device busy."""
+        backend = self.backend
+        return capacity(backend.workers, backend.max_batch or BATCH_SIZE)
 
     def predict(self, image: ImageSource, caption: str | None = None) -> Prediction:
         """Score one meme. The image is a path, bytes, a PIL image or a uint8 RGB array. Raises `InputError`.
@@ -66,33 +71,63 @@ class Predictor:
         return unless_failed(self.infer_batch([(image, caption)])[0].prediction)
 
     def predict_many(self, pairs: Iterable[Pair], *, batch_size: int = BATCH_SIZE) -> Iterator[Prediction]:
-        """Score (image, caption) pairs lazily and in order. A bad meme gives a result whose `error` is set."""
+        """Score (image, caption) pairs lazily and in order. A bad meme gives a result whose `error` is set.
+
+        `batch_size` pairs are read at a time. On a CPU one core scores them, and a GPU takes as many as are ready.
+        If `pairs` raises, the results before that come out first.
+        """
         return (inference.prediction for inference in self.infer_many(pairs, batch_size=batch_size))
 
     def infer_many(self, pairs: Iterable[Pair], *, batch_size: int = BATCH_SIZE) -> Iterator[Inference]:
-        """As `predict_many`, with each meme's features. Each of the backend's workers decodes and scores a batch."""
+        """Do as `predict_many`, and give each meme's features too."""
         if batch_size < 1:
             raise ValueError("batch_size must be at least 1")
-        for inferences in map_in_threads(self.infer_batch, self._batches(pairs, batch_size), self.backend.workers):
-            yield from inferences
+        batches = detached_batches(self.preprocessor, pairs, batch_size)
+        if _has_pipeline(self.backend) and isinstance(queue := self._queue(), Pipeline):
+            yield from queue.map(batches, self.infer_batch)
+        else:
+            yield from itertools.chain.from_iterable(map_in_threads(self.infer_batch, batches, self.backend.workers))
 
-    def infer_batch(self, batch: Sequence[Pair | Views | FailedPrediction]) -> list[Inference]:
+    def submit(self, image: ImageSource, caption: str | None = None) -> Future[Inference]:
+        """Queue one meme, and return at once. It starts as soon as a worker is free, with any others that wait.
+
+        The image must not change until the future is done. The queue has no bound: see `capacity`.
+        """
+        self._queue().put([job := Job((image, caption))])
+        return job.future
+
+    def infer_batch(self, batch: Sequence[Meme]) -> list[Inference]:
         """Score one batch on this thread. It may hold memes that are prepared, or the errors of those that failed."""
-        with self._counted():
-            preprocessor = self.preprocessor.single_threaded() if self._is_busy() else self.preprocessor
-            prepared = [_prepare(preprocessor, *meme) if isinstance(meme, tuple) else meme for meme in batch]
+        with self._call() as backend:
+            if len(batch) == len(self._calls) == 1 and isinstance(batch[0], tuple):
+                return [self._infer_alone(backend, batch[0])]
+            preprocessor = self.preprocessor.single_threaded() if self._is_busy(backend) else self.preprocessor
+            prepared = [prepare(preprocessor, meme) for meme in batch]
             memes = [views for views in prepared if isinstance(views, Views)]
-            backend = self.backend.single_threaded() if self._is_busy() else self.backend
-            features = encode_views(backend, memes) if memes else []
-            scores = score_views(backend, features)
-        inferences = map(Inference, self.decider.decide(memes, features, scores), features)
+            backend = backend.single_threaded() if self._is_busy(backend) else backend
+            features = towers.encode_views(backend, memes) if memes else []
+            inferences = iter(self._decide(memes, features, towers.score_views(backend, features)))
         return [Inference(views) if isinstance(views, FailedPrediction) else next(inferences) for views in prepared]
 
+    def warm_up(self) -> None:
+        """Load and start whatever the first calls would otherwise wait for."""
+        if isinstance(queue := self._queue(), Pipeline):
+            queue.warm_up()
+        with self._call() as backend:
+            for preprocessor, runner in (
+                (self.preprocessor, backend),
+                (self.preprocessor.single_threaded(), backend.single_threaded()),
+            ):
+                memes = [views for pair in sample_pairs() if isinstance(views := prepare(preprocessor, pair), Views)]
+                if memes:
+                    towers.score_views(runner, towers.encode_views(runner, memes))
+
     def close(self) -> None:
-        """Free the model's memory."""
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.close()
+        """Refuse new calls, and free the model's memory as soon as the calls that are running have ended."""
+        self._closed = True
+        if queue := self._queues.pop(os.getpid(), None):
+            queue.close()
+        self._free_if_done()
 
     def __enter__(self: _Predictor) -> _Predictor:
         return self
@@ -100,42 +135,74 @@ class Predictor:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
 
+    def _infer_alone(self, backend: Backend, pair: Pair) -> Inference:
+        with EarlyStart(backend) as early:
+            views = prepare(self.preprocessor, pair, on_windows=early.start_windows, on_pictures=early.start_pictures)
+            if isinstance(views, FailedPrediction):
+                return Inference(views)
+            features = [early.features(views)]
+        return self._decide([views], features, towers.score_views(backend, features))[0]
+
+    def _score_in_steps(self, memes: list[Views]) -> Steps:
+        with self._call() as backend:
+            encoded = towers.start_encoding(backend, memes)
+            yield
+            scores = towers.start_scoring(backend, features := encoded())
+            yield
+            return self._decide(memes, features, scores())
+
+    def _decide(self, memes: list[Views], features: list[towers.Features], scores: list[Floats]) -> list[Inference]:
+        return list(map(Inference, self.decider.decide(memes, features, scores), features))
+
+    def _answer(self, jobs: list[Job]) -> None:
+        """Score jobs on this thread. One caller's wrong argument is that caller's alone, so a failed batch is split."""
+        try:
+            inferences = self.infer_batch([job.meme for job in jobs])
+        except Exception as error:
+            if len(jobs) == 1:
+                jobs[0].future.set_exception(error)
+                return
+            for job in jobs:
+                self._answer([job])
+        else:
+            for job, inference in zip(jobs, inferences, strict=True):
+                job.future.set_result(inference)
+
+    def _queue(self) -> Pipeline | JobQueue:
+        backend = self.backend
+        if (queue := self._queues.get(os.getpid())) is None:
+            if _has_pipeline(backend):
+                queue = Pipeline(self.preprocessor, backend, self._score_in_steps)
+            else:
+                queue = JobQueue(self._answer, backend.workers, BATCH_SIZE)
+            queue = self._queues.setdefault(os.getpid(), queue)
+            if self._closed:  # Another thread closed the predictor meanwhile, and did not see this queue.
+                self.close()
+        return queue
+
     @contextmanager
-    def _counted(self) -> Iterator[None]:
+    def _call(self) -> Iterator[Backend]:
+        """Count a call, and keep the backend open until it ends."""
         self._calls.add(call := object())
         try:
-            yield
+            yield self.backend
         finally:
             self._calls.remove(call)
+            self._free_if_done()
 
-    def _is_busy(self) -> bool:
-        """A call spreads over every core, until there are calls enough for most cores to have their own."""
-        return 1 < self.backend.workers < 2 * len(self._calls)
+    def _free_if_done(self) -> None:
+        if self._closed and not self._calls:
+            try:
+                backend = self._backends.pop()
+            except IndexError:
+                return
+            backend.close()
 
-    def _batches(self, pairs: Iterable[Pair], size: int) -> Iterator[list[Pair | Views | FailedPrediction]]:
-        batch: list[Pair | Views | FailedPrediction] = []
-        held = 0
-        for image, caption in pairs:
-            batch.append(meme := self._detach(image, caption))
-            held += len(meme[0]) if isinstance(meme, tuple) else 0
-            if len(batch) == size or held > _FILE_BYTES_PER_BATCH:
-                yield batch
-                batch, held = [], 0
-        if batch:
-            yield batch
-
-    def _detach(self, image: ImageSource, caption: str | None) -> tuple[bytes, str | None] | Views | FailedPrediction:
-        """Take what the image holds now. Its owner may reuse the buffer or the file for the next pair."""
-        if not isinstance(image, str | os.PathLike | bytes):
-            return _prepare(self.preprocessor, image, caption)
-        try:
-            return read_file(image, self.preprocessor.limits), caption
-        except InputError as error:
-            return FailedPrediction(error)
+    def _is_busy(self, backend: Backend) -> bool:
+        """A call spreads over the cores, until there are enough calls for most cores to have one of their own."""
+        return 1 < backend.workers < 2 * len(self._calls)
 
 
-def _prepare(preprocessor: Preprocessor, image: ImageSource, caption: str | None) -> Views | FailedPrediction:
-    try:
-        return preprocessor.prepare(image, caption)
-    except InputError as error:
-        return FailedPrediction(error)
+def _has_pipeline(backend: Backend) -> bool:
+    """A GPU has one, except on Windows, where a decoder process could not inherit its connection."""
+    return backend.max_batch is not None and os.name == "posix"

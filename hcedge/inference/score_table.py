@@ -1,6 +1,6 @@
 """One predictor's results on a list of memes, held as arrays for metrics and the gate."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import tee
 
@@ -25,13 +25,13 @@ class ScoreTable:
     variant: str
     ids: list[str | int]
     scores: Floats
-    """[rows, outputs], with NaN where a row failed."""
+    """The scores as [rows, outputs], with NaN where a row failed."""
     errors: dict[int, HcedgeError]
-    """By row."""
+    """Why each row that failed did so."""
     features: dict[str, Floats] = field(default_factory=dict)
-    """By tower, the first view's [rows, width]. Empty unless they were asked for."""
+    """Each tower's features of the first view, as [rows, width]. This is empty unless they were asked for."""
     captions: dict[int, str] = field(default_factory=dict)
-    """By row, those that OCR read."""
+    """The captions that OCR read, by row."""
 
     @property
     def scored(self) -> Flags:
@@ -42,30 +42,40 @@ class ScoreTable:
         return [Failure(self.ids[row], str(error)) for row, error in self.errors.items()]
 
     def with_captions(self, memes: Iterable[Meme]) -> list[Meme]:
-        """The memes with their missing captions as this run read them, so that another gets the same input."""
+        """Fill in missing captions as OCR read them here, so that another predictor gets the same input."""
         return [m if m.caption is not None else replace(m, caption=self.captions.get(i)) for i, m in enumerate(memes)]
 
 
 def infer_memes(predictor: Predictor, memes: Iterable[Meme], total: int) -> Iterator[tuple[Meme, Inference]]:
-    """Each meme with its result, behind a progress bar."""
+    """Yield each meme with its result, and show a progress bar."""
     ahead, behind = tee(memes)
     inferences = predictor.infer_many((meme.image, meme.caption) for meme in ahead)
     return zip(behind, progress(inferences, predictor.variant, total=total), strict=True)
 
 
-def score_memes(predictor: Predictor, memes: Iterable[Meme], total: int, *, keep_features: bool = False) -> ScoreTable:
-    run = ScoreTable(predictor.variant, [], np.full((total, len(predictor.outputs)), np.nan), {})
+def score_memes(
+    predictor: Predictor,
+    memes: Iterable[Meme],
+    total: int,
+    *,
+    keep_features: bool = False,
+    observe: Callable[[Inference], None] | None = None,
+) -> ScoreTable:
+    """Score the memes into a table. `observe` sees each meme's result in order, including those that failed."""
+    table = ScoreTable(predictor.variant, [], np.full((total, len(predictor.outputs)), np.nan), {})
     for row, (meme, inference) in enumerate(infer_memes(predictor, memes, total)):
-        run.ids.append(meme.id)
+        table.ids.append(meme.id)
+        if observe:
+            observe(inference)
         if isinstance(inference.prediction, FailedPrediction):
-            run.errors[row] = inference.prediction.cause
+            table.errors[row] = inference.prediction.cause
             continue
-        run.scores[row] = list(inference.prediction.scores.values())
+        table.scores[row] = list(inference.prediction.scores.values())
         if inference.prediction.text is not None:
-            run.captions[row] = inference.prediction.text
+            table.captions[row] = inference.prediction.text
         if keep_features and inference.features:
             for tower, features in (("image", inference.features.image), ("text", inference.features.text)):
-                if tower not in run.features:
-                    run.features[tower] = np.zeros((total, features.shape[1]), np.float32)
-                run.features[tower][row] = features[0]
-    return run
+                if tower not in table.features:
+                    table.features[tower] = np.zeros((total, features.shape[1]), np.float32)
+                table.features[tower][row] = features[0]
+    return table

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -192,7 +193,7 @@ def test_only_int8_decodes_a_large_jpeg_at_a_reduced_size(fp32, bundle, memes, t
         Image.open(memes[0].image).convert("RGB").resize(size).save(path := tmp_path / "a.jpg", exif=exif)
         whole = np.asarray(ImageOps.exif_transpose(Image.open(path)).resize((32, 32)), int)
         assert np.array_equal(fp32.preprocessor.frames(path)[1][0], whole)
-        difference = np.abs(int8.preprocessor.frames(path)[1][0] - whole).mean()
+        difference = np.abs(replace(int8.preprocessor, fast_resize=False).frames(path)[1][0] - whole).mean()
         assert (difference > 0, difference < 1) == (reduced, True)
         int8.predict(opened := Image.open(path), "tea")
         assert opened.size == size

@@ -1,0 +1,76 @@
+"""What a decoder process runs.
+
+The main process first sends its `setup`, and the child answers True. After that, each list of tasks is answered by a
+list of as many results. In between, the child may send batches for OCR's graphs, which the main process runs.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+
+from PIL import Image
+
+from hcedge.arrays import Pixels
+from hcedge.backends import Backend, Batch
+from hcedge.bundle.graphs import Signature
+from hcedge.inference.memes import Pair, prepare
+from hcedge.inference.pipeline.slots import Slots, map_slots
+from hcedge.inputs.preprocessing import Preprocessor, Views
+
+Task = tuple[Pair, int | None]
+"""A detached pair, and the slot for its picture if one was free."""
+
+
+def serve(descriptor: int) -> None:
+    """Prepare each list of tasks that arrives, until the main process goes away."""
+    connection = Connection(descriptor)
+    with suppress(EOFError, ConnectionError):
+        preprocessor, memory, shape, Image.MAX_IMAGE_PIXELS = connection.recv()
+        pixels = map_slots(memory, shape)
+        if preprocessor.backend is not None:
+            preprocessor.backend.connection = connection
+        connection.send(True)
+        while True:
+            connection.send([_answer(preprocessor, pixels, *task) for task in connection.recv()])
+
+
+def setup(preprocessor: Preprocessor, slots: Slots) -> tuple[object, ...]:
+    """Return the first message for a child: all that it needs to prepare a meme as this process would."""
+    backend = preprocessor.backend
+    remote = backend and _RemoteBackend(backend.hardware, dict(backend.signatures), backend.max_batch)
+    return replace(preprocessor, threads=1, backend=remote), slots.descriptor, slots.shape, Image.MAX_IMAGE_PIXELS
+
+
+def _answer(preprocessor: Preprocessor, pixels: Pixels, pair: Pair, slot: int | None) -> object:
+    """Prepare one meme. If its picture goes into the slot, the answer is a dictionary of the views' other fields."""
+    try:
+        found = prepare(preprocessor, pair)
+    except Exception as error:
+        return error
+    if slot is None or not isinstance(found, Views) or found.pixels.shape != pixels[slot].shape:
+        return found
+    pixels[slot] = found.pixels
+    return {name: value for name, value in vars(found).items() if name != "pixels"}
+
+
+@dataclass
+class _RemoteBackend(Backend):
+    """The main process's backend, as a child sees it."""
+
+    hardware: str
+    signatures: Mapping[str, Signature]
+    max_batch: int | None
+    connection: Connection | None = None
+    workers: int = 1
+
+    def run(self, batches: Mapping[str, Batch]) -> Mapping[str, Batch]:
+        assert self.connection is not None
+        self.connection.send({name: dict(batch) for name, batch in batches.items()})
+        answer: Mapping[str, Batch] | Exception = self.connection.recv()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        """Do nothing, because the main process owns the graphs."""

@@ -1,0 +1,44 @@
+"""Shared memory through which decoders hand pictures to the main process, with no copy on its side."""
+
+import math
+import mmap
+import os
+import weakref
+
+import numpy as np
+
+from hcedge.arrays import Pixels
+
+
+class Slots:
+    """Room for one picture in each slot. Only the slots that have been used take up memory.
+
+    The memory is an anonymous file, so it leaves nothing behind and a container's small /dev/shm does not limit it.
+    A system without such files has no slots.
+    """
+
+    def __init__(self, count: int, size: int) -> None:
+        self.shape = (count, 1, size, size, 3)
+        self.descriptor = os.memfd_create("hcedge") if hasattr(os, "memfd_create") else None
+        if self.descriptor is not None:
+            weakref.finalize(self, os.close, self.descriptor)
+            os.ftruncate(self.descriptor, math.prod(self.shape))
+        self.pixels = map_slots(self.descriptor, self.shape)
+        self._free = list(range(len(self.pixels)))
+
+    def take(self) -> int | None:
+        """Return a free slot, or None. A picture without a slot is copied through the decoder's connection."""
+        try:
+            return self._free.pop()
+        except IndexError:
+            return None
+
+    def give_back(self, slot: int | None) -> None:
+        if slot is not None:
+            self._free.append(slot)
+
+
+def map_slots(descriptor: int | None, shape: tuple[int, ...]) -> Pixels:
+    if descriptor is None:
+        return np.empty((0, *shape[1:]), np.uint8)
+    return np.frombuffer(mmap.mmap(descriptor, math.prod(shape)), np.uint8).reshape(shape)
