@@ -1,5 +1,6 @@
 """Finding lines of text with PP-OCR's DBNet: one coarse pass, and finer passes only over small print."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,18 +14,18 @@ from hcedge.inputs.ocr.networks import TILE_SIDES, RunGraph
 from hcedge.inputs.ocr.page import Page
 from hcedge.inputs.ocr.small_print import find_small_print, group_into_regions
 
-_COARSE_PIXELS = 320**2
+_COARSE_PIXELS = 256**2
 _LONGEST_COARSE_SIDE = 2048
 _FINE_PIXELS = 4_000_000  # for all the finer passes over one frame together
 _LARGEST_ZOOM = 2.0
 _TILE_OVERLAP = 64
 
 # Heights of a line's box, in the detector's pixels.
-_RELIABLE_HEIGHT = 11
+_RELIABLE_HEIGHT = 12
 _FINE_HEIGHT = 18
 
 # DBNet's own settings. It marks the core of each line, which is then grown by area * _GROWTH / perimeter.
-_CORE_PROBABILITY, _LINE_PROBABILITY, _GROWTH = 0.3, 0.5, 1.6
+_CORE_PROBABILITY, _LINE_PROBABILITY, _GROWTH = 0.3, 0.5, 1.45
 _THINNEST_CORE = 2
 _MOST_CORES = 3000
 
@@ -39,17 +40,17 @@ def find_lines(page: Page, run: RunGraph, quarters: int = 0, zoom: float = 1.0) 
         _LONGEST_COARSE_SIDE / max(page.width, page.height),
         _LARGEST_ZOOM,
     )
-    lines, faint = _detect(page, Box.upright(0, 0, page.width, page.height).turned(quarters), scale, run)
+    whole = Box.upright(0, 0, page.width, page.height).turned(quarters)
+    ((lines, faint),) = _detect(page, [(whole, scale)], run)
     reliable = _RELIABLE_HEIGHT / scale
     large = [line for line in lines if line.thickness >= reliable]
     small = [line for line in lines if line.thickness < reliable]
     hints = [box for box in faint if box.thickness < reliable] + find_small_print(page, reliable)
     regions = group_into_regions(page, small + _outside(hints, large))
-    passes = [(region, min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
+    passes = [(region.turned(quarters), min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
     wanted = sum(region.area * fine_scale**2 for region, fine_scale in passes)
     thrift = math.sqrt(_FINE_PIXELS / max(wanted, _FINE_PIXELS))
-    for region, fine_scale in passes:
-        finer, _ = _detect(page, region.turned(quarters), fine_scale * thrift, run)
+    for finer, _ in _detect(page, [(region, fine_scale * thrift) for region, fine_scale in passes], run):
         large = _merge(large, finer)
     return large + _outside(small, large)
 
@@ -67,36 +68,43 @@ def _merge(lines: Sequence[Box], finer: Sequence[Box]) -> list[Box]:
     return kept + _outside(finer, kept)
 
 
-def _detect(page: Page, region: Box, scale: float, run: RunGraph) -> tuple[list[Box], list[Box]]:
-    """The lines in a region at about this scale, and the marks that are too faint to be lines."""
-    probability = _probability_map(page, region, scale, run)
-    to_page = np.stack([region.across / probability.shape[1], region.down / probability.shape[0]])
-    lines: list[Box] = []
-    faint: list[Box] = []
-    for box, score in _cores(probability):
-        on_page = Box(region.origin + box.origin @ to_page, box.across @ to_page, box.down @ to_page)
-        (lines if score >= _LINE_PROBABILITY else faint).append(on_page)
-    return lines, faint
+def _detect(page: Page, passes: Sequence[tuple[Box, float]], run: RunGraph) -> Iterator[tuple[list[Box], list[Box]]]:
+    """For each region, at about its scale: the lines in it, and the marks that are too faint to be lines.
+
+    The maps of a region's overlapping tiles are joined before any box is drawn, so a seam never cuts a line.
+    """
+    tilings = [_tiles(region.width * scale, region.height * scale) for region, scale in passes]
+    canvases = [
+        np.maximum(page.cut(region, tiles[-1][1].stop, tiles[-1][0].stop), 1)
+        for (region, _), tiles in zip(passes, tilings, strict=True)
+    ]
+    inputs = [canvas[tile] for canvas, tiles in zip(canvases, tilings, strict=True) for tile in tiles]
+    maps = iter(run(DETECTOR, inputs) if inputs else ())
+    for (region, _), canvas, tiles in zip(passes, canvases, tilings, strict=True):
+        probability = np.empty(canvas.shape[:2], np.float32)
+        for tile in tiles:
+            inner = tuple(slice(min(side.start, _TILE_OVERLAP // 2), None) for side in tile)
+            probability[tile][inner] = next(maps)[inner]
+        to_page = np.stack([region.across / canvas.shape[1], region.down / canvas.shape[0]])
+        lines: list[Box] = []
+        faint: list[Box] = []
+        for box, score in _cores(probability):
+            on_page = Box(region.origin + box.origin @ to_page, box.across @ to_page, box.down @ to_page)
+            (lines if score >= _LINE_PROBABILITY else faint).append(on_page)
+        yield lines, faint
 
 
-def _probability_map(page: Page, region: Box, scale: float, run: RunGraph) -> Floats:
-    """The maps of overlapping tiles are joined before any box is drawn, so a seam never cuts a line."""
-    (width, lefts), (height, tops) = _tiling(region.width * scale), _tiling(region.height * scale)
-    pixels = np.maximum(page.cut(region, lefts[-1] + width, tops[-1] + height), 1)
-    probability = np.empty(pixels.shape[:2], np.float32)
-    tiles = [np.s_[top : top + height, left : left + width] for top in tops for left in lefts]
-    for tile, tile_map in zip(tiles, run(DETECTOR, [pixels[tile] for tile in tiles]), strict=True):
-        inner = tuple(slice(min(side.start, _TILE_OVERLAP // 2), None) for side in tile)
-        probability[tile][inner] = tile_map[inner]
-    return probability
+def _tiles(width: float, height: float) -> list[tuple[slice, slice]]:
+    return list(itertools.product(_spans(height), _spans(width)))
 
 
-def _tiling(length: float) -> tuple[int, list[int]]:
-    """The side and the starts of the fewest tiles that cover about this length."""
+def _spans(length: float) -> list[slice]:
+    """The fewest overlapping spans, of one of the detector's sides, that cover about this length."""
     count = max(math.ceil((length - _TILE_OVERLAP) / (TILE_SIDES[-1] - _TILE_OVERLAP) - 0.1), 1)
     wanted = (length - _TILE_OVERLAP) / count + _TILE_OVERLAP
     side = min(TILE_SIDES, key=lambda side: abs(math.log(side / wanted)))
-    return side, [index * (side - _TILE_OVERLAP) for index in range(count)]
+    stride = side - _TILE_OVERLAP
+    return [slice(index * stride, index * stride + side) for index in range(count)]
 
 
 def _cores(probability: Floats) -> Iterator[tuple[Box, float]]:

@@ -13,7 +13,7 @@ from hcedge.bundle.graphs import Axis, Signature, Tensor
 RunGraph = Callable[[str, Sequence[Pixels]], Sequence[Floats]]
 """Runs the graph of that name on images that may differ in size, and gives one output for each."""
 
-TILE_SIDES = (64, 128, 256, 320, 384, 512)
+TILE_SIDES = (64, 128, 192, 256, 320, 512)
 """Each side of the detector's input is one of these, so that a GPU never has to pad it."""
 
 LINE_HEIGHT = 40
@@ -31,7 +31,7 @@ _ONE_ROW_A_RUN = 1  # A CPU gains nothing from a batch, and its graphs do not ma
 
 def detector_signature() -> Signature:
     """A GPU takes one tile at a time too, because tiles of different shapes would be padded."""
-    side = Axis(TILE_SIDES[0], 320, TILE_SIDES, padding_matters=True)
+    side = Axis(TILE_SIDES[0], 256, TILE_SIDES, padding_matters=True)
     inputs, outputs = Tensor("uint8", ("height", "width", 3)), Tensor("float32", ("height", "width"))
     axes = {"height": side, "width": side}
     return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=1, lazy=True)

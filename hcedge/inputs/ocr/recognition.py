@@ -16,8 +16,8 @@ from hcedge.inputs.ocr.lines import Line, is_right_to_left
 from hcedge.inputs.ocr.networks import STEP, WIDEST_LINE, RunGraph
 from hcedge.inputs.ocr.page import Page
 
-# How much a line is stretched from its own proportions. The work grows with the width, and most type needs none.
-_STRETCH, _CROWDED_STRETCH = 1.05, 1.45
+# How much a line is stretched from its own proportions. The work grows with the width.
+_STRETCH, _CROWDED_STRETCH = 1.2, 1.6
 # CTC drops letters when they have under two steps each. Such a line is read again, wider, unless it came out well.
 _CROWDED_STEPS, _CROWDED_CONFIDENCE = 2.0, 0.95
 

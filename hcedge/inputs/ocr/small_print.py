@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from hcedge.arrays import Pixels
 from hcedge.inputs.ocr.boxes import Box, shares_inside
 from hcedge.inputs.ocr.page import Page
 
@@ -15,8 +16,9 @@ _STROKE_CONTRAST = 48  # grey levels between pixels that are two apart
 _WORD_GAP = 9  # pixels
 _LOWEST_PRINT = 5  # pixels
 _SHORTEST_RUN = 3  # heights
-_LEAST_FILL = 0.5
-_LEAST_STROKES = 0.25
+_TURN_CONTRAST = 16  # grey levels
+_FEWEST_TURNS, _CONVINCING_TURNS = 10, 40  # between darkening and lightening along a run. A letter has about three.
+_CALM_SHARE = 0.45  # of the run's own contrast
 _BOX_HEIGHT = 1.5  # of the detector's box, in heights of the strokes
 _MOST_GUESSES = 2000
 
@@ -40,16 +42,23 @@ def find_small_print(page: Page, below_height: float) -> list[Box]:
     contours, _ = cv2.findContours(runs, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     guesses = []
     for left, top, width, height in map(cv2.boundingRect, contours):
-        bounds = np.s_[top : top + height, left : left + width]
-        if (
-            _LOWEST_PRINT <= height <= tallest
-            and width >= _SHORTEST_RUN * height
-            and cv2.mean(runs[bounds])[0] >= _LEAST_FILL
-            and cv2.mean(strokes[bounds])[0] >= _LEAST_STROKES
-        ):
+        is_line = _LOWEST_PRINT <= height <= tallest and width >= _SHORTEST_RUN * height
+        if is_line and _looks_printed(grey[:, left : left + width], contrast[:, left : left + width], top, height):
             box = Box.upright(*(value * 2**halvings for value in (left, top, width, height)))
             guesses.append(box.grown(0, box.height * (_BOX_HEIGHT - 1) / 2))
     return sorted(guesses, key=lambda box: -box.width)[:_MOST_GUESSES]
+
+
+def _looks_printed(grey: Pixels, contrast: Pixels, top: int, height: int) -> bool:
+    """Print alternates between ink and paper many times, and unlike foliage it has a calm row above and below it."""
+    changes = np.diff(grey[top + height // 2].astype(int))
+    turns = np.count_nonzero(np.diff(changes[np.abs(changes) > _TURN_CONTRAST] > 0))
+    if not _FEWEST_TURNS <= turns < _CONVINCING_TURNS:
+        return bool(turns >= _CONVINCING_TURNS)
+    reach, foot = height // 2 + 1, top + height
+    margins = (contrast[max(top - reach, 0) : top], contrast[foot : foot + reach])
+    calm = _CALM_SHARE * contrast[top:foot].mean()
+    return all(margin.mean(axis=1).min() < calm for margin in margins if margin.size)
 
 
 def group_into_regions(page: Page, boxes: Sequence[Box]) -> list[tuple[Box, float]]:
