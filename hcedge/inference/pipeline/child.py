@@ -14,12 +14,13 @@ from PIL import Image
 from hcedge.arrays import Pixels
 from hcedge.backends import Backend, Batch
 from hcedge.bundle.graphs import Signature
-from hcedge.inference.memes import Pair, prepare
+from hcedge.inference.memes import prepare
 from hcedge.inference.pipeline.slots import Slots, map_slots
+from hcedge.inputs.images import ImageSource
 from hcedge.inputs.preprocessing import Preprocessor, Views
 
-Task = tuple[Pair, int | None]
-"""A detached pair, and the slot for its picture if one was free."""
+Task = tuple[ImageSource | int, str | None, int | None]
+"""An image, its caption, and the slot for its picture if one was free. A number is the size of a file in that slot."""
 
 
 def serve(descriptor: int) -> None:
@@ -42,10 +43,14 @@ def setup(preprocessor: Preprocessor, slots: Slots) -> tuple[object, ...]:
     return replace(preprocessor, threads=1, backend=remote), slots.descriptor, slots.shape, Image.MAX_IMAGE_PIXELS
 
 
-def _answer(preprocessor: Preprocessor, pixels: Pixels, pair: Pair, slot: int | None) -> object:
+def _answer(
+    preprocessor: Preprocessor, pixels: Pixels, image: ImageSource | int, caption: str | None, slot: int | None
+) -> object:
     """Prepare one meme. If its picture goes into the slot, the answer is a dictionary of the views' other fields."""
     try:
-        found = prepare(preprocessor, pair)
+        found = prepare(
+            preprocessor, (pixels[slot].ravel()[:image].tobytes() if isinstance(image, int) else image, caption)
+        )
     except Exception as error:
         return error
     if slot is None or not isinstance(found, Views) or found.pixels.shape != pixels[slot].shape:

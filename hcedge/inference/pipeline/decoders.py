@@ -32,6 +32,7 @@ ENVIRONMENT = {
 
 Answer = Prepared | Exception
 """A meme's views, its failure, or the exception that `predict` would raise for it."""
+_Placed = tuple[Pair, int | None]  # A detached pair, and its slot.
 
 
 class Decoders:
@@ -73,7 +74,7 @@ class Decoders:
         for decoder in started:
             decoder.stop()
 
-    def _prepare_or_retry(self, tasks: Sequence[child.Task], *, last_try: bool = False) -> list[Answer]:
+    def _prepare_or_retry(self, tasks: Sequence[_Placed], *, last_try: bool = False) -> list[Answer]:
         """If a decoder dies, each of its memes gets another try alone, so that only one that kills it fails."""
         decoder = self._take()
         try:
@@ -138,10 +139,10 @@ class _Decoder:
                 raise self._died() from error
             raise DeviceError(f"{sys.executable} could not start as a decoder process. It printed why") from error
 
-    def prepare(self, tasks: Sequence[child.Task]) -> list[Answer]:
+    def prepare(self, tasks: Sequence[_Placed]) -> list[Answer]:
         self.wait_until_ready()
         try:
-            self._connection.send(tasks)
+            self._connection.send([self._task(*placed) for placed in tasks])
             while not isinstance(answers := self._connection.recv(), list):
                 self._connection.send(self._run_graphs(answers))
         except (EOFError, OSError) as error:
@@ -150,6 +151,13 @@ class _Decoder:
             Views(self._slots.pixels[slot], **answer) if isinstance(answer, dict) else answer
             for answer, (_, slot) in zip(answers, tasks, strict=True)
         ]
+
+    def _task(self, pair: Pair, slot: int | None) -> child.Task:
+        """A file that fits goes through its picture's slot, which saves two copies of it."""
+        image, caption = pair
+        if slot is not None and isinstance(image, bytes) and self._slots.write(slot, image):
+            return len(image), caption, slot
+        return image, caption, slot
 
     def _run_graphs(self, batches: Mapping[str, Batch]) -> Mapping[str, Batch] | Exception:
         assert self._preprocessor.backend is not None

@@ -24,6 +24,7 @@ class Slots:
             weakref.finalize(self, os.close, self.descriptor)
             os.ftruncate(self.descriptor, math.prod(self.shape))
         self.pixels = map_slots(self.descriptor, self.shape)
+        self._bytes, self._slot_bytes = self.pixels.ravel().data, math.prod(self.shape[1:])
         self._free = list(range(len(self.pixels)))
 
     def take(self) -> int | None:
@@ -32,6 +33,12 @@ class Slots:
             return self._free.pop()
         except IndexError:
             return None
+
+    def write(self, slot: int, data: bytes) -> bool:
+        """Put bytes at the start of a slot. Returns False if they do not fit."""
+        if fits := len(data) <= self._slot_bytes:
+            self._bytes[slot * self._slot_bytes : slot * self._slot_bytes + len(data)] = data
+        return fits
 
     def give_back(self, slot: int | None) -> None:
         if slot is not None:
