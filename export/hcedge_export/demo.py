@@ -1,9 +1,11 @@
 """The whole pipeline on drawn shapes, for someone who has no data yet."""
 
+import logging
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from hcedge.manifests import Manifest, Meme
 from hcedge_export.bundling.exporting import Export, export
 from hcedge_export.drawing import write_samples
 from hcedge_export.model.loading import load_model
+from hcedge_export.training.dataset import report_leaks
 from hcedge_export.training.train import train
 
 NOT_A_DETECTOR = (
@@ -25,6 +28,7 @@ NOT_A_DETECTOR = (
 
 _MARKER = "DEMO.txt"
 _SPLITS = {"train": 720, "val": 120, "test": 120}
+_TIMED_MEMES, _SHOWN_MEMES = 20, 6
 
 
 @dataclass(frozen=True)
@@ -37,21 +41,40 @@ class Demo:
 
 
 def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool = False) -> Demo:
+    """Draw samples, then train, export, time and evaluate a model on them, all in `folder`."""
     with staged_folder(Path(folder), marker=_MARKER, overwrite=overwrite) as stage:
         (stage / _MARKER).write_text(NOT_A_DETECTOR + "\n", encoding="utf-8")
         log.info("Drawing %d samples", sum(_SPLITS.values()))
         training, val, test = (write_samples(stage / "data", name, count) for name, count in _SPLITS.items())
-        train(training, stage / "model", val=val, backbone=backbone, cache=stage / "cache", notes=[NOT_A_DETECTOR])
+        # The splits share their few captions on purpose, and that leaks nothing: each is as often right as wrong.
+        with _muted(lambda record: record.funcName == report_leaks.__name__):
+            # The features go to the user's cache and not to the stage, so a demo that is stopped keeps them.
+            train(training, stage / "model", val=val, backbone=backbone, notes=[NOT_A_DETECTOR])
         model = load_model(stage / "model")
         exported = export(model, stage / "bundle", data=training, check=test, targets=["cpu"])
-        memes = list(Manifest(test))[:20]
-        milliseconds = {"pytorch-reference": _median_milliseconds(model.reference(), memes)}
-        for variant in (attempt.variant for attempt in exported.attempts if attempt.variant):
-            with Classifier(exported.bundle, "cpu", variant.precision) as classifier:
-                milliseconds[variant.name] = _median_milliseconds(classifier, memes)
-        with Classifier(exported.bundle) as classifier:
-            predictions = [(meme, classifier.predict(meme.image, meme.caption)) for meme in memes[:6]]
+        memes = list(Manifest(test))[:_TIMED_MEMES]
+        log.info("Timing each variant")
+        with _muted(lambda record: record.levelno < logging.WARNING):  # The table of results names what ran.
+            milliseconds = {"pytorch-reference": _median_milliseconds(model.reference(), memes)}
+            for variant in (attempt.variant for attempt in exported.attempts if attempt.variant):
+                with Classifier(exported.bundle, "cpu", variant.precision) as classifier:
+                    milliseconds[variant.name] = _median_milliseconds(classifier, memes)
+            classifier = Classifier(exported.bundle)
+        with classifier:
+            predictions = [(meme, classifier.predict(meme.image, meme.caption)) for meme in memes[:_SHOWN_MEMES]]
             return Demo(exported, evaluate(classifier, test), milliseconds, predictions)
+
+
+@contextmanager
+def _muted(is_noise: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    def keep(record: logging.LogRecord) -> bool:
+        return not is_noise(record)
+
+    log.addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
 
 
 def _median_milliseconds(predictor: Predictor, memes: Sequence[Meme]) -> float:

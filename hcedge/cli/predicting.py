@@ -1,4 +1,4 @@
-"""`hcedge predict`: where the memes come from, what scores them, and where the rows go."""
+"""The `hcedge predict` command."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 @click.option("--ray", is_flag=False, flag_value="local", metavar="[ADDRESS]", help="Score on a Ray cluster.")
 @click.option("--actors", type=options.COUNT, help="With --ray. By default, one for each GPU, or else each core.")
 @options.device
+@options.decisions
 @options.columns
 @options.limits
 @options.long_captions
@@ -67,7 +68,7 @@ def predict(
     form = choose_format(output, form, overwrite=overwrite, resume=resume)
     if actors and not ray:
         raise click.UsageError("--actors needs --ray.")
-    listed = list_memes(memes.absolute() if ray else memes, text, columns)
+    listed = list_memes(memes.absolute() if ray else memes, text, columns, output)
     total, target = len(listed), output or sys.stdout
     if not ray:
         model["device"]["bulk"] = total >= BATCH_SIZE * model["device"].get("threads", usable_cores())
@@ -89,4 +90,4 @@ def _on_ray(address: str, actors: int | None, bundle: Path, listed: MemeList, **
         raise click.UsageError("--ray takes a bundle with no model options, and a manifest, folder or Parquet file.")
     Bundle.read(bundle)  # A wrong folder is reported before Ray starts.
     with redirect_stdout(sys.stderr), connect(address):  # Ray prints its news, and stdout is for results.
-        yield Backfill(bundle, **model["device"], actors=actors, limits=model["limits"])
+        yield Backfill(bundle, **model["device"], **model["decisions"], actors=actors, limits=model["limits"])

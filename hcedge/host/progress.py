@@ -1,4 +1,4 @@
-"""Talking to a terminal. Progress bars go to stderr, and show when the `hcedge` logger is at INFO."""
+"""Writing to a terminal or a log. Progress bars go to stderr, and show when the `hcedge` logger is at INFO."""
 
 import logging
 import sys
@@ -12,6 +12,7 @@ from tqdm import tqdm
 log = logging.getLogger("hcedge")
 
 _Item = TypeVar("_Item")
+_FIRST_LINE_SECONDS, _NEXT_LINE_SECONDS = 5.0, 20.0
 
 
 def progress(items: Iterable[_Item], task: str, *, total: int | None = None, unit: str = "meme") -> Iterable[_Item]:
@@ -25,13 +26,18 @@ def progress(items: Iterable[_Item], task: str, *, total: int | None = None, uni
 
 
 def _logged(items: Iterable[_Item], task: str, total: int | None, unit: str) -> Iterator[_Item]:
-    """A line tells of the moment before the latest wait: items come in batches, and that is when one was complete."""
-    started, elapsed, due = time.monotonic(), 0.0, 5.0
+    """Log a line now and then, whether the time goes into making the items or into the loop that takes them.
+
+    Items may come in batches, and a rate taken in the middle of one would be too high. So a line waits for an item
+    that took a while to arrive, and reports the moment when the item before it was finished.
+    """
+    started, arrived, elapsed, due = time.monotonic(), 0.0, 0.0, _FIRST_LINE_SECONDS
     for done, item in enumerate(items):
         now = time.monotonic() - started
-        if done and now > due and now - elapsed > elapsed / done / 2:
+        if done and now > due and now - arrived > elapsed / done / 2:
             log.info("%s", tqdm.format_meter(done, total or 0, elapsed, ncols=0, prefix=task, unit=unit))
-            due = now + 20
+            due = now + _NEXT_LINE_SECONDS
+        arrived = now
         yield item
         elapsed = time.monotonic() - started
 
@@ -47,5 +53,5 @@ def printable(text: object) -> str:
 
 
 def write_line(text: str, file: TextIO | None = None) -> None:
-    """Print past any progress bar, by default to stderr."""
+    """Print a line without disturbing a progress bar. By default it goes to stderr."""
     tqdm.write("\n".join(map(printable, text.split("\n"))), file=file or sys.stderr)

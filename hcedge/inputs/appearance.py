@@ -40,7 +40,7 @@ def as_seen(image: Image.Image) -> Image.Image:
     elif frame is image and stated in _UPRIGHT:
         frame = frame.copy()
     if frame is not image:
-        frame.info = {}
+        frame.info = {"reduced": image.info.get("reduced", False)}
     return frame
 
 

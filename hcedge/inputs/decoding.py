@@ -60,7 +60,7 @@ def open_image(data: bytes, limits: Limits, enough: int | None) -> Image.Image:
 def _decode(data: bytes, *, kind: str, limits: Limits, enough: int | None) -> Image.Image:
     file = _WatchedFile(data)
     image = _read_header(file, kind)
-    limits.check_size(*image.size)
+    limits.check_size(*(full_size := image.size))
     if kind == "JPEG":
         jpeg.check_scans(data, image.width * image.height / 1e6, limits)
         if enough:
@@ -74,6 +74,7 @@ def _decode(data: bytes, *, kind: str, limits: Limits, enough: int | None) -> Im
         image.load()
         if not had_exif:  # Browsers ignore EXIF that follows a PNG's pixels.
             image.info.pop("exif", None)
+    image.info["reduced"] = kind == "JPEG" and image.size != full_size
     return image
 
 

@@ -68,6 +68,7 @@ def frames(
     Args:
         windows: How many caption windows each frame will be paired with, which counts towards the limit of views.
         enough: Decode a JPEG at a half, a quarter or an eighth of its size if that leaves this many pixels a side.
+            Such a frame has a true `info["reduced"]`.
         keep_alpha: Yield a frame that has transparency as RGBA, and leave it to the caller to `flatten` it.
     """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):

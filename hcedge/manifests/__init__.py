@@ -1,9 +1,10 @@
 """Lists of memes: a manifest file or a folder of images."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ _USUAL_COLUMNS = {
     "id": ("id",),
 }
 # Every other file in a folder is scored or reported, whatever its name, so no meme is passed over in silence.
-_NOT_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".md", ".db", ".ini", ".xmp")
+_NOTES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".md", ".db", ".ini", ".xmp")
+_NOT_IMAGES = (*_NOTES, ".unfinished", ".partial")  # A run that writes results leaves the last two beside them.
+_METADATA_FILES = ("metadata.jsonl", "metadata.csv")  # Hugging Face's image folders have one.
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,17 @@ class Meme:
     image: Path | bytes
     caption: str | None
     label: Any = None
-    """As written. `Manifest.truth` reads it."""
+    """The label as it was written. `Manifest.truth` interprets it."""
     line: int = 0
     fields: Record = field(default_factory=dict, compare=False)
-    """Every column, as written."""
+    """Every column of the row, as it was written."""
+    source: Path | None = field(default=None, compare=False)
+    """The metadata file that has the row, for a meme that was found in a folder."""
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Column names, where they are not the usual ones, and the label names of each class."""
+    """How to read a manifest: column names that are not the usual ones, and the label names of each class."""
 
     image: str | None = None
     caption: str | None = None
@@ -48,33 +53,44 @@ class Columns:
     id: str | None = None
     positive: tuple[str, ...] = ()
     negative: tuple[str, ...] = ()
+    image_root: str | os.PathLike[str] | None = None
+    """The folder that the images' names are relative to. By default, it is the manifest's own."""
+
+    def __post_init__(self) -> None:
+        if self.image_root is not None:
+            if not Path(self.image_root).is_dir():
+                raise ManifestError(f"the image root {self.image_root} is not a folder")
+            object.__setattr__(self, "image_root", Path(self.image_root).absolute())  # Ray's workers start elsewhere.
 
 
 class Manifest:
-    """Memes read afresh from disk on each pass, so memory does not grow with their number.
+    """A list of memes that is read afresh from disk on each pass, so memory does not grow with its length.
 
-    `len` makes one pass, and so finds a malformed line before any long work.
+    `len` makes one pass, and so finds a malformed line before any long work. `output` names a file that results are
+    being written to, which is not a meme even if it lies in the folder.
     """
 
-    def __init__(self, path: str | os.PathLike[str], columns: Columns | None = None) -> None:
-        self.path = Path(path)
+    def __init__(
+        self, path: str | os.PathLike[str], columns: Columns | None = None, *, output: Path | None = None
+    ) -> None:
+        self.path, self.output = Path(path), output.resolve() if output else None
         self.columns = columns or Columns()
         if not (self.path.is_file() or self.path.is_dir()):
             cause = "is a pipe or device: save it to a file first" if self.path.exists() else "does not exist"
             raise ManifestError(f"{path} {cause}")
 
     def __iter__(self) -> Iterator[Meme]:
-        return self._folder_memes(self.path) if self.path.is_dir() else self._file_memes()
+        return self._folder_memes(self.path, set()) if self.path.is_dir() else self._file_memes(self.path)
 
     def __len__(self) -> int:
         return self._count
 
     def pairs(self) -> Iterator[tuple[Path | bytes, str | None]]:
-        """What `Classifier.predict_many` takes."""
+        """Yield each image with its caption, as `Classifier.predict_many` takes them."""
         return ((meme.image, meme.caption) for meme in self)
 
     def truth(self) -> Flags:
-        """Every meme's label, as whether it is hateful."""
+        """Return whether each meme is labelled as hateful."""
         reader = LabelReader(self.columns.positive, self.columns.negative)
 
         def read(meme: Meme) -> bool:
@@ -88,7 +104,8 @@ class Manifest:
         return np.fromiter(map(read, self), bool, len(self))
 
     def where(self, meme: Meme) -> str:
-        return f"{self.path}, line {meme.line}" if meme.line else str(meme.image)
+        """Return the meme's place for an error message."""
+        return f"{meme.source or self.path}, line {meme.line}" if meme.line else str(meme.image)
 
     @cached_property
     def _count(self) -> int:
@@ -99,28 +116,44 @@ class Manifest:
             warn_of_ocr(self.path)
         return captioned.total()
 
-    def _folder_memes(self, folder: Path) -> Iterator[Meme]:
-        for path in sorted(folder.iterdir()):
-            if path.name.startswith(".") or path.name == "__MACOSX":
-                continue
+    def _folder_memes(self, folder: Path, described: set[Path]) -> Iterator[Meme]:
+        """Yield the memes that the folder's metadata file describes, and then every other file under it."""
+        paths = [path for path in sorted(folder.iterdir()) if not self._is_passed_over(path)]
+        metadata = [path for path in paths if path.name in _METADATA_FILES]
+        if len(metadata) > 1:
+            raise ManifestError(f"{folder} has both {' and '.join(_METADATA_FILES)}: give one of them in its place")
+        for file in metadata:
+            for meme in self._file_memes(file, id_prefix=folder.relative_to(self.path)):
+                described.add(Path(os.path.normpath(os.fsdecode(meme.image))))
+                yield meme
+        for path in paths:
             if path.is_dir() and not path.is_symlink():
-                yield from self._folder_memes(path)
-            elif path.suffix.lower() not in _NOT_IMAGES:
+                yield from self._folder_memes(path, described)
+            elif path.suffix.lower() not in _NOT_IMAGES and Path(os.path.normpath(path)) not in described:
                 yield Meme(path.relative_to(self.path).as_posix(), path, None)
 
-    def _file_memes(self) -> Iterator[Meme]:
+    def _is_passed_over(self, path: Path) -> bool:
+        is_output = self.output is not None and path.name == self.output.name and path.resolve() == self.output
+        return is_output or path.name.startswith(".") or path.name == "__MACOSX"
+
+    def _file_memes(self, path: Path, id_prefix: Path | None = None) -> Iterator[Meme]:
         unseen = {name for role in _USUAL_COLUMNS if (name := getattr(self.columns, role))}
-        for line, record in read_records(self.path, _accepted_keys(self.columns, "image")):
+        for line, record in read_records(path, _accepted_keys(self.columns, "image")):
             unseen = {name for name in unseen if column_key(name) not in map(column_key, record)}
             try:
-                yield read_meme(record, self.columns, self.path.parent, line)
+                meme = read_meme(record, self.columns, path.parent, line)
+                if id_prefix is not None:  # Subfolders often repeat each other's file names.
+                    has_id = "id" in find_columns(self.columns, tuple(record))
+                    meme = replace(meme, id=meme.id if has_id else (id_prefix / str(meme.id)).as_posix(), source=path)
             except ValueError as error:
-                raise ManifestError(f"{self.path}, line {line}: {error}") from error
+                raise ManifestError(f"{path}, line {line}: {error}") from error
+            yield meme
         if unseen:
-            raise ManifestError(f"{self.path} has no column {unseen.pop()!r}")
+            raise ManifestError(f"{path} has no column {unseen.pop()!r}")
 
 
 def read_meme(record: Record, columns: Columns, folder: Path, line: int = 0) -> Meme:
+    """Build a meme from a row of a manifest in `folder`. Raises `ValueError` if the row does not fit the columns."""
     values = {role: record[name] for role, name in find_columns(columns, tuple(record)).items()}
     for role in ("image", "caption", "id"):
         if isinstance(values.get(role), list | dict | bool):
@@ -129,12 +162,28 @@ def read_meme(record: Record, columns: Columns, folder: Path, line: int = 0) -> 
     caption, identity = values.get("caption"), values.get("id")
     return Meme(
         id=name if identity is None else identity if isinstance(identity, int) else str(identity).strip(),
-        image=folder / name.replace("\\", "/"),
+        image=_locate(Path(columns.image_root) if columns.image_root else folder, name.replace("\\", "/")),
         caption=None if caption is None else str(caption),
-        label=values.get("label", record.get("gold_hate")),  # the Hateful Memes fine-grained files have only that
+        label=values.get("label", record.get("gold_hate")),  # Hateful Memes' fine-grained files have only that.
         line=line,
         fields=record,
     )
+
+
+def _locate(folder: Path, name: str) -> Path:
+    """Join the name to the folder, in the Unicode normalisation that is on disk. macOS stores "é" as two characters."""
+    path = folder / name
+    if name.isascii() or os.path.lexists(path):
+        return path
+    found = folder
+    for part in Path(name).parts:
+        spellings = (
+            found / part,
+            found / unicodedata.normalize("NFC", part),
+            found / unicodedata.normalize("NFD", part),
+        )
+        found = next(filter(os.path.lexists, spellings), found / part)
+    return found
 
 
 Memes = str | os.PathLike[str] | Manifest
@@ -155,6 +204,7 @@ def _accepted_keys(columns: Columns, role: str) -> list[str]:
 
 @lru_cache(maxsize=64)
 def find_columns(columns: Columns, names: tuple[str, ...]) -> dict[str, str]:
+    """Return which of `names` is the image, the caption, the label and the id, for those that are there."""
     found = {}
     for role in _USUAL_COLUMNS:
         match [name for name in names if column_key(name) in _accepted_keys(columns, role)]:

@@ -1,4 +1,4 @@
-"""From a label as a user wrote it to 0 or 1, with no guessing."""
+"""Turning a label as a user wrote it into 0 or 1, without guessing."""
 
 from collections.abc import Collection
 
@@ -9,7 +9,7 @@ _BINARY = {
 
 
 def _normal(value: object) -> str:
-    """One spelling for each name, and for each number: 1.0, 1,00 and 1E+00 are 1."""
+    """Return one spelling for each name and each number, so that 1.0, 1,00 and 1E+00 are all 1."""
     name = " ".join(str(value).split()).casefold()
     try:
         return f"{float(name.replace(',', '.')):g}"
@@ -33,7 +33,7 @@ class LabelReader:
         self._awaits_negative = bool(positive) and not negative
 
     def read(self, value: object) -> bool:
-        """Raises `ValueError` with the cause."""
+        """Return whether the label means hateful, or raise `ValueError` with the cause."""
         if isinstance(value, list) and len(value) == 1:
             value = value[0]
         name = _normal(value)

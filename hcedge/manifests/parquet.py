@@ -38,7 +38,7 @@ class RowGroup:
             batches = self.fragment.to_batches(columns=list(self.names.values()), batch_size=_ROWS_READ)
             for row, record in enumerate((record for batch in batches for record in batch.to_pylist()), self.first):
                 source = image_source(record[image])
-                if isinstance(source, bytes):  # it has no name, so by default its id is its row's number
+                if isinstance(source, bytes):  # It has no name, so by default its id is its row's number.
                     meme = read_meme(record | {image: None}, self.columns, folder)
                     yield replace(meme, id=row if meme.id == "" else meme.id, image=source)
                 else:
@@ -48,12 +48,16 @@ class RowGroup:
 
 
 class ParquetMemes:
-    """A Parquet file, or all those in a folder in order of their names."""
+    """The memes of a Parquet file, or of all those in a folder but `output`, in order of their names."""
 
-    def __init__(self, path: str | os.PathLike[str], columns: Columns | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], columns: Columns | None = None, output: Path | None = None
+    ) -> None:
         self.parts: list[RowGroup] = []
         self._count, columns, files = 0, columns or Columns(), Path(path).absolute()
         for file in sorted(files.rglob("*.parquet")) if files.is_dir() else [files]:
+            if output and files.is_dir() and file.resolve() == output.resolve():
+                continue
             try:
                 (fragment,) = pyarrow.dataset.dataset([file], format="parquet").get_fragments()
                 names = _find_columns(fragment.physical_schema.names, columns)
@@ -83,5 +87,5 @@ def _find_columns(present: Sequence[str], columns: Columns) -> dict[str, str]:
 
 
 def image_source(cell: Any) -> Any:
-    """Bytes or a path, also from the struct of both that Hugging Face data sets hold. Null is an empty file."""
+    """Return a cell's bytes or path. Hugging Face data sets hold a struct of both, and null is an empty file."""
     return (cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell) or b""

@@ -1,7 +1,5 @@
-"""From a JSON Lines, JSON, CSV or TSV file to records, streamed, each with its line number."""
+"""Streaming the records of a JSON Lines, JSON, CSV or TSV file, each with its line number."""
 
-import csv
-import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -11,34 +9,31 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hcedge.errors import ManifestError
+from hcedge.manifests.tables import column_key, table_records
+
+__all__ = ["Record", "column_key", "read_records"]
 
 Record = dict[str, Any]
 
-_SEPARATORS = ",\t;|"
-_TITLE_LINES = 50
 _CHUNK = 1 << 16
-_RECORD_CHARACTERS = 1 << 24
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 # Decimals stay as typed. Pandas writes NaN for a missing value.
 _JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None, strict=False)
 # ijson knows no NaN. This quote follows a character that neither escapes it nor can precede a string, so it ends a key.
 _NAN_VALUE = re.compile(r'(?<=[^\s\\:,\[{])" *: *(?:NaN|-?Infinity)')
 
 
-def column_key(name: str) -> str:
-    """`File Name`, `file-name` and `file_name` are one column."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
-
-
 def read_records(path: Path, header_keys: Collection[str]) -> Iterator[tuple[int, Record]]:
-    """A table's header is its first line with one of `header_keys`, and its blank cells are None."""
+    """Yield each record with its line. A table's header is its first line that has one of `header_keys`."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with path.open("rb") as binary:
+            # Without a byte order in its name, a codec insists on a byte-order mark, so nothing is guessed.
+            encoding = json.detect_encoding(binary.read(4)).removesuffix("-le").removesuffix("-be")
+        with path.open(encoding=encoding, newline="") as file:
             start = file.read(_CHUNK)
             file.seek(0)
-            if "\0" in start[:4]:  # UTF-16 of plain letters is valid UTF-8
-                raise UnicodeError
-            is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\[?\s*\{\s*"', start)
-            yield from _json_records(path, file, start) if is_json else _table_records(path, file, header_keys)
+            is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(start)
+            yield from _json_records(path, file, start) if is_json else table_records(path, file, header_keys)
     except UnicodeError as error:
         raise ManifestError(f'{path} is not UTF-8 text: save it as UTF-8 (in Excel, "CSV UTF-8")') from error
     except OSError as error:
@@ -97,43 +92,9 @@ def _split_before_braces(file: TextIO) -> Iterator[str]:
 
 
 def _json_records(path: Path, file: TextIO, start: str) -> Iterator[tuple[int, Record]]:
-    is_array, is_indented = start.lstrip().startswith("["), re.match(r"\s*\{\s*\n", start)
+    is_array, is_indented = start.lstrip().startswith("["), re.match(r"\s*\{\s*[\r\n]", start)
     values = _json_document(path, file, is_array=is_array) if is_array or is_indented else _json_lines(path, file)
     for line, value in values:
         if not isinstance(value, dict):
             raise ManifestError(f'{path}, line {line}: expected an object such as {{"img": "a.png", "text": "..."}}')
         yield line, value
-
-
-def _table_records(path: Path, file: TextIO, header_keys: Collection[str]) -> Iterator[tuple[int, Record]]:
-    csv.field_size_limit(max(csv.field_size_limit(), _RECORD_CHARACTERS))  # so a huge caption fails its row alone
-    header_line, separator, header = _find_header(path, file, header_keys)
-    rows = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-    line = header_line + 1
-    try:
-        for cells in rows:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise csv.Error(f"{len(cells)} cells under {len(header)} column names")
-            if any(cell.strip() for cell in cells) and cells != header:
-                pairs = itertools.zip_longest(header, cells, fillvalue="")
-                yield line, {name: cell if cell.strip() else None for name, cell in pairs if name.strip()}
-            line = header_line + rows.line_num + 1
-    except csv.Error as error:
-        raise ManifestError(
-            f"{path}, line {line}: {error}. Put a cell that holds {separator!r} or quotes in quotes, and double its own"
-        ) from error
-
-
-def _find_header(path: Path, file: TextIO, keys: Collection[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(itertools.islice(file, _TITLE_LINES), start=1):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _SEPARATORS}
-        headers = {mark: names for mark, names in splits.items() if any(column_key(name) in keys for name in names)}
-        if headers:
-            separator = max(headers, key=lambda mark: len(headers[mark]))
-            named = [column_key(name) for name in headers[separator] if name.strip()]
-            if twice := [name for name in named if named.count(name) > 1]:
-                raise ManifestError(f"{path}, line {number}: two columns are named {twice[0]!r}")
-            return number, separator, headers[separator]
-    raise ManifestError(
-        f"{path}, line 1: no header with an image column ({', '.join(keys)}). Name yours with --image-column"
-    )

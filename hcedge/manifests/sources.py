@@ -15,12 +15,23 @@ class MemeList(Protocol):
     def __iter__(self) -> Iterator[Meme]: ...
 
 
-def list_memes(path: Path, caption: str | None = None, columns: Columns | None = None) -> MemeList:
-    """Open a manifest, a folder of images, a Parquet file or folder, or one image with its caption."""
+def list_memes(
+    path: Path, caption: str | None = None, columns: Columns | None = None, output: Path | None = None
+) -> MemeList:
+    """Open a manifest, a folder of images, a Parquet file or folder, or one image with its caption.
+
+    `output` is the file that the results will go to. It is not part of the list, even if it lies in the folder.
+    """
     if caption is not None and (path.is_dir() or path.suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet")):
         raise ManifestError("--text is the caption of one image, and MEMES is a manifest or folder.")
-    if path.suffix.lower() == ".parquet" or any(path.glob("*.parquet")):
+    if path.suffix.lower() == ".parquet" or any(not _is_same(file, output) for file in path.glob("*.parquet")):
         from hcedge.manifests.parquet import ParquetMemes
 
-        return ParquetMemes(path, columns)
-    return [Meme(str(path), path, caption)] if caption is not None or images.is_image(path) else Manifest(path, columns)
+        return ParquetMemes(path, columns, output)
+    if caption is not None or images.is_image(path):
+        return [Meme(str(path), path, caption)]
+    return Manifest(path, columns, output=output)
+
+
+def _is_same(path: Path, other: Path | None) -> bool:
+    return other is not None and path.resolve() == other.resolve()

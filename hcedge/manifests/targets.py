@@ -1,4 +1,4 @@
-"""From manifests' labels to a model's outputs, and to a table of the right answers for those outputs."""
+"""Deriving a model's outputs from manifests' labels, and tables of the right answers for those outputs."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ from hcedge.errors import ManifestError
 from hcedge.manifests import Manifest, Meme
 from hcedge.manifests.labels import is_binary_name
 
-# The Hateful Memes fine-grained files: protected category and attack type.
+# The fine-grained files of Hateful Memes name the protected category and the type of attack.
 _AUXILIARY_COLUMNS = {"gold_pc": "pc", "gold_attack": "attack"}
 
 
@@ -34,7 +34,7 @@ def discover_outputs(manifests: Sequence[Manifest]) -> tuple[Output, ...]:
 
 
 def main_truth(manifest: Manifest, outputs: Iterable[Output]) -> Flags:
-    """[memes, main outputs]"""
+    """Return the labels as flags, shaped [memes, main outputs]."""
     names = [output.name for output in main_outputs(outputs)]
     if len(names) == 1:
         return manifest.truth()[:, None]
@@ -49,7 +49,7 @@ def main_truth(manifest: Manifest, outputs: Iterable[Output]) -> Flags:
 
 
 def full_truth(manifest: Manifest, outputs: Sequence[Output]) -> Floats:
-    """[memes, outputs] as 0 and 1, with NaN where a meme lacks a fine-grained column."""
+    """Return the labels as 0 and 1, shaped [memes, outputs], with NaN where a meme lacks a fine-grained column."""
     main = main_truth(manifest, outputs)
     truth = np.full((len(main), len(outputs)), np.nan, np.float32)
     truth[:, : main.shape[1]] = main

@@ -37,7 +37,7 @@ def prediction_type(outputs: Sequence[Output]) -> pa.StructType:
 
 
 def as_unicode(row: Row) -> Row:
-    """Arrow refuses lone surrogates, which a file's name can hold."""
+    """Spell out lone surrogates, which a file's name can hold and Arrow refuses."""
     return {
         name: value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
         for name, value in row.items()
@@ -45,7 +45,7 @@ def as_unicode(row: Row) -> Row:
 
 
 def write_parquet(path: Path, rows: Iterable[Row], outputs: Sequence[Output]) -> int:
-    """Gives the number of rows that failed. Ids become text, because one manifest can hold both kinds."""
+    """Write the rows and return how many failed. Ids become text, because one manifest can mix text and numbers."""
     schema, failed = pa.schema([("id", pa.string()), *prediction_type(outputs)]), 0
     records = (as_unicode(row | {"id": str(row["id"])}) for row in rows)
     with whole_file(path) as file, pyarrow.parquet.ParquetWriter(file, schema) as writer:

@@ -1,5 +1,6 @@
 """Scoring a long list into a file, so that a stopped run can go on with no row lost or doubled."""
 
+import csv
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -15,8 +16,9 @@ from hcedge.results.rows import Csv, JsonLines, Row
 
 @dataclass
 class ResultsFile:
-    """A new file grows in place. One that replaces another grows as `FILE.partial`, so the earlier stays whole.
+    """A file of results that grows by one line for each meme. The caller must hold `exclusive(path)`.
 
+    A new file grows in place. One that replaces another grows as `FILE.partial`, so the earlier one stays whole.
     `FILE.unfinished` stands beside it until the last row, and says which model wrote the rows so far.
     """
 
@@ -35,25 +37,27 @@ class ResultsFile:
         check_free(self.path, overwrite=self.overwrite or self.resume)
         replacing = partial.exists() and self._marker.exists() if self.resume else self.path.exists()
         self._growing = partial if replacing else self.path
-        self._kept_bytes = 0
+        self._kept_bytes, self._is_same_model = 0, False
 
     def remaining(self, memes: Iterable[Meme], model: str) -> Iterator[Meme]:
-        """Pass over the memes that a stopped run has written. `model` identifies what gives the scores."""
+        """Pass over the memes that an earlier run has written. `model` is the identity of what gives the scores."""
         memes, self._model = iter(memes), model
         if not (self.resume and self._growing.exists()):
             return memes
-        if self._marker.exists() and self._marker.read_text(encoding="utf-8") not in ("", model):
-            raise HcedgeError(f"{self.path} was begun with another model or variant: use that, or pass --overwrite")
+        if self._marker.exists():
+            self._check_model(self._marker.read_text(encoding="utf-8", errors="replace"))
         with self._growing.open("rb") as file:
             for number, line in enumerate(itertools.takewhile(lambda line: line.endswith(b"\n"), file), start=1):
-                if not self._keep(line, memes, is_header=number == 1 and self.layout.header is not None):
-                    raise HcedgeError(
-                        f"{self._growing}, line {number}: not the result of the next meme, so no --resume"
-                    )
+                self._keep(line.decode(errors="replace").rstrip("\n"), number, memes)
                 self._kept_bytes += len(line)
             file.seek(self._kept_bytes)
             if not self._marker.exists() and not self._kept_bytes and file.read(1) not in b'{"':
-                raise HcedgeError(f"{self.path} holds no results, so there is nothing to --resume")
+                raise HcedgeError(f"cannot resume: {self.path} holds no results")
+        if self.done > self.failed and not self._is_same_model and next(memes, None) is not None:
+            raise HcedgeError(
+                f"cannot resume: {self.path} is finished and does not say which model wrote it, so more rows could "
+                "come from another one. Pass --overwrite"
+            )
         return memes
 
     def write(self, rows: Iterable[Row]) -> None:
@@ -69,19 +73,36 @@ class ResultsFile:
         self._growing.replace(self.path)
         self._marker.unlink()
 
-    def _keep(self, line: bytes, memes: Iterator[Meme], *, is_header: bool) -> bool:
-        text = line.decode(errors="replace").rstrip("\n")
-        if is_header:
-            return text == self.layout.header
+    def _check_model(self, recorded: str | None) -> None:
+        if recorded and recorded != self._model:
+            raise HcedgeError(f"{self.path} was begun with another model or variant: use that, or pass --overwrite")
+        self._is_same_model |= bool(recorded)
+
+    def _keep(self, text: str, number: int, memes: Iterator[Meme]) -> None:
+        """Count a line as the next meme's result, or refuse to resume."""
+
+        def refusal(problem: str) -> HcedgeError:
+            return HcedgeError(f"cannot resume: line {number} of {self._growing} {problem}")
+
+        if number == 1 and self.layout.header is not None:
+            if text != self.layout.header:
+                raise refusal("is not the header that this run writes")
+            return
         try:
-            row, expected = self.layout.parse(text), self.layout.parse(self.layout.line({"id": next(memes).id}))
-        except (ValueError, TypeError, StopIteration):
-            return False
+            row = self.layout.parse(text)
+        except (ValueError, TypeError, RecursionError, csv.Error):
+            row = {}
+        if "score" not in row and "error" not in row:
+            raise refusal("is not a result")
+        if (meme := next(memes, None)) is None:
+            raise refusal("is a result, but the manifest has no more memes")
+        if row.get("id") != self.layout.parse(self.layout.line({"id": meme.id})).get("id"):
+            raise refusal(f"has id {row.get('id')!r}, but the next meme in the manifest is {meme.id!r}")
+        self._check_model(row.get("model"))
         self.done, self.failed = self.done + 1, self.failed + ("error" in row)
-        return row.get("id") == expected.get("id") and ("score" in row or "error" in row)
 
     def _append(self, file: BinaryIO, line: str) -> None:
-        """A whole line or none, even on a full disk."""
+        """Write a whole line or none of it, even on a full disk."""
         data = rest = f"{line}\n".encode()
         try:
             while rest:

@@ -1,15 +1,16 @@
-"""Predictions as rows, and rows as lines of JSON, CSV or a terminal's table."""
+"""Turning predictions into rows, and rows into lines of JSON, CSV or a terminal's table."""
 
 import csv
 import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
 from typing import Any, Protocol, TextIO
 
 from hcedge.bundle.settings import Output
 from hcedge.host.progress import printable, write_line
-from hcedge.inference.prediction import field_names
+from hcedge.inference.prediction import Match, field_names
 from hcedge.inference.predictor import Predictor
 from hcedge.inference.score_table import infer_memes
 from hcedge.manifests import Meme
@@ -20,7 +21,7 @@ Row = dict[str, Any]
 def predict_rows(
     predictor: Predictor, memes: Iterable[Meme], total: int, *, with_captions: bool = False
 ) -> Iterator[Row]:
-    """A row has `text` if OCR read it, and with `with_captions` always."""
+    """Yield a row for each meme. It has `text` if OCR read the caption, or if `with_captions` is set."""
     for meme, inference in infer_memes(predictor, memes, total):
         given = {"text": meme.caption} if with_captions and meme.caption is not None else {}
         yield {"id": meme.id, **inference.prediction.to_dict(), **given}
@@ -48,12 +49,14 @@ class JsonLines:
 class Csv:
     def __init__(self, outputs: Sequence[Output]) -> None:
         per_output = [f"score.{output.name}" for output in outputs] if len(outputs) > 1 else []
-        self._columns = ["id", *field_names(1), "error"]
+        nested = {"match": [f"match.{field.name}" for field in fields(Match)]}
+        self._columns = ["id", *(column for name in field_names(1) for column in nested.get(name, [name])), "error"]
         self._columns[3:3] = per_output  # They follow the id, the score and the label.
         self.header = self.line(dict(zip(self._columns, self._columns, strict=True)))
 
     def line(self, row: Row) -> str:
         row = row | {f"score.{name}": score for name, score in row.get("scores", {}).items()}
+        row |= {f"match.{name}": value for name, value in row.get("match", {}).items()}
         buffer = io.StringIO()
         # Text is always quoted, so that a spreadsheet set to another separator cannot start a cell inside it.
         writer = csv.writer(buffer, lineterminator="", quoting=csv.QUOTE_NONNUMERIC)
@@ -83,12 +86,17 @@ class TerminalTable:
         if "error" in row:
             return printable(f"{'error':<15}  {row['id']}: {row['error']}")
         flagged = [name for name, label in row.get("labels", {}).items() if label]
-        details = f"  [{', '.join(flagged)}]" * bool(flagged) + f"  {' '.join(row.get('text', '').split())}".rstrip()
-        return printable(f"{row['score']:.4f}  {'flagged' if row['label'] else '-':<7}  {row['id']}{details}")
+        cells = [
+            f"{row['score']:.4f}  {'flagged' if row['label'] else '-':<7}  {row['id']}",
+            f"[{', '.join(flagged)}]" if flagged else "",
+            f"(known: {row['match']['id']})" if "match" in row else "",
+            " ".join(row.get("text", "").split()),
+        ]
+        return printable("  ".join(filter(None, cells)))
 
 
 def write_rows(rows: Iterable[Row], file: TextIO, layout: Layout | None = None) -> int:
-    """By default a table on a terminal and JSON Lines elsewhere. Gives the number of rows that failed."""
+    """Write the rows, by default as a table on a terminal and as JSON Lines elsewhere. Return how many failed."""
     layout = layout or (TerminalTable() if file.isatty() else JsonLines())
     if layout.header:
         write_line(layout.header, file)

@@ -7,9 +7,9 @@ from typing import Any, Protocol, TextIO
 
 from hcedge.bundle.settings import Output
 from hcedge.errors import HcedgeError
-from hcedge.host.files import check_free
+from hcedge.host.files import check_free, exclusive
 from hcedge.inference.predictor import Predictor
-from hcedge.manifests import Meme
+from hcedge.manifests import Manifest, Meme
 from hcedge.manifests.sources import MemeList, list_memes
 from hcedge.results.resumable import ResultsFile
 from hcedge.results.rows import Challenge, Csv, JsonLines, Row, predict_rows, write_rows
@@ -45,14 +45,16 @@ def write_results(
         resume: Continue a file that a stopped run began.
         with_captions: Also write the captions that were given, and not only those that OCR read.
     """
-    listed = list_memes(Path(memes)) if isinstance(memes, str | os.PathLike) else memes
+    path = Path(output) if isinstance(output, str | os.PathLike) else None
+    listed = list_memes(Path(memes), output=path) if isinstance(memes, str | os.PathLike) else memes
+    if path and isinstance(listed, Manifest) and listed.path.is_dir() and listed.output != path.resolve():
+        listed = Manifest(listed.path, listed.columns, output=path)
 
     def rows(remaining: Iterable[Meme], done: int) -> Iterator[Row]:
         if isinstance(classifier, Predictor):
             return predict_rows(classifier, remaining, len(listed) - done, with_captions=with_captions)
         return classifier.rows(listed, done)
 
-    path = Path(output) if isinstance(output, str | os.PathLike) else None
     format = choose_format(path, format, overwrite=overwrite, resume=resume)
     layouts: dict[str | None, JsonLines | Csv] = {
         "jsonl": JsonLines(),
@@ -61,15 +63,18 @@ def write_results(
     }
     if not isinstance(output, str | os.PathLike):
         return write_rows(rows(listed, 0), output, layouts.get(format))
-    if format == "parquet":
-        from hcedge.results.parquet import write_parquet
+    path = Path(output)
+    check_free(path, overwrite=True)  # The lock needs the folder, and whether the file is free is settled under it.
+    with exclusive(path.resolve()):
+        if format == "parquet":
+            from hcedge.results.parquet import write_parquet
 
-        check_free(Path(output), overwrite=overwrite)
-        return write_parquet(Path(output), rows(listed, 0), classifier.outputs)
-    file = ResultsFile(Path(output), layouts[format], overwrite, resume)
-    remaining = file.remaining(listed, classifier.identity)
-    file.write(rows(remaining, file.done))
-    return file.failed
+            check_free(path, overwrite=overwrite)
+            return write_parquet(path, rows(listed, 0), classifier.outputs)
+        file = ResultsFile(path, layouts[format], overwrite, resume)
+        remaining = file.remaining(listed, classifier.identity)
+        file.write(rows(remaining, file.done))
+        return file.failed
 
 
 def choose_format(path: Path | None, format: str | None, *, overwrite: bool, resume: bool) -> str | None:

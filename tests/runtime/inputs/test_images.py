@@ -168,6 +168,14 @@ def test_libheif_and_ffmpeg_are_loaded_only_for_their_own_files(tmp_path):
     subprocess.run([sys.executable, "-c", program, tmp_path / "JPEG", tmp_path / "AVIF"], check=True)
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_frame_says_whether_it_was_reduced(mode):
+    image = Image.new(mode, (64, 64))
+    for kind, enough, side in (("JPEG", 16, 16), ("JPEG", 33, 64), ("JPEG", None, 64), ("PNG", 16, 64)):
+        ((_, frame),) = images.frames(encoded(image, kind), Limits(), enough=enough)
+        assert (frame.width, frame.info["reduced"]) == (side, side < 64)
+
+
 def test_a_pipe_is_refused_without_waiting(tmp_path):
     os.mkfifo(tmp_path / "pipe.png")
     with pytest.raises(InputError, match="not a regular file"):

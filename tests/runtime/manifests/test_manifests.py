@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import tracemalloc
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -41,6 +42,10 @@ FORMS = {
     "plain.csv": table(),
     "semicolons.csv": "\ufeffsep=;\r\n" + table(";"),
     "tabs.tsv": table("\t"),
+    "unicode_text.txt": table("\t").encode("utf-16"),
+    "big_endian.csv": ("\ufeff" + table()).encode("utf-16-be"),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "unquoted.tsv": "id\timg\ttext\tlabel\n" + "".join("\t".join(map(str, row.values())) + "\n" for row in ROWS),
     "mac.csv": table().replace("\r\n", "\r"),
     "titled.csv": "Memes, week 3,,\n\n" + table() + ",,,\n\n",
     "named.csv": table(header=("ID", "File Name", "Caption", " Label ")),
@@ -60,6 +65,8 @@ def test_every_ordinary_form_reads_the_same(tmp_path, name):
     st.sampled_from(["jsonl", "json", ",", ";", "\t"]),
 )
 def test_any_caption_survives_the_round_trip(tmp_path_factory, captions, form):
+    if form == "\t":  # A tab and a line break in one cell would be taken for swallowed rows.
+        captions = [caption.replace("\t", "") if {"\n", "\r"} & set(caption) else caption for caption in captions]
     rows = [{"img": "a.png", "text": f"x{caption}"} for caption in captions]
     if form.startswith("json"):
         text = json.dumps(rows) if form == "json" else "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
@@ -98,6 +105,8 @@ def test_missing_empty_and_numeric_captions_differ(tmp_path, is_array):
         ("m.jsonl", "\n", "lists no memes"),
         ("m.csv", "img,text\na.png,fine\nb.png,tea, and cake\n", "line 3: 3 cells under 2"),
         ("m.csv", 'img,text\na.png,"never closed\nb.png,tea\n', "line 2: unexpected end"),
+        ("m.csv", 'img,text\na.png,"tea\nb.png,cake"\n', "line 2: a quote opens here and closes on line 3"),
+        ("m.tsv", 'img\ttext\tlabel\na\t"tea\nb\tcake"\t1\n', "line 2: a quote opens here and closes on line 3"),
         ("m.csv", "img,text,caption\na,b,c\n", "both 'text' and 'caption'.*--caption-column"),
         ("m.csv", "img,text,Text\na,b,c\n", "two columns"),
         ("m.csv", "a.png,tea\n", "no header"),
@@ -147,3 +156,60 @@ def test_a_long_manifest_is_never_in_memory_whole(tmp_path, form):
         assert tracemalloc.get_traced_memory()[1] < manifest.path.stat().st_size / 4
     finally:
         tracemalloc.stop()
+
+
+@given(st.lists(st.text('"ab ', max_size=6), min_size=1, max_size=6))
+def test_quotes_in_a_plain_tsv_never_move_a_row_or_a_label(tmp_path_factory, captions):
+    text = "img\ttext\tlabel\n" + "".join(f"{row}\t{caption}\t{row % 2}\n" for row, caption in enumerate(captions))
+    read = list(manifest_of(tmp_path_factory.mktemp("tsv"), text, "memes.tsv"))
+    assert [(meme.id, meme.label) for meme in read] == [(str(row), str(row % 2)) for row in range(len(captions))]
+    assert [(meme.caption or "").replace('"', "").split() for meme in read] == [
+        caption.replace('"', "").split() for caption in captions
+    ]
+
+
+def test_a_plain_tsv_keeps_its_quotes(tmp_path):
+    text = 'img\ttext\na.png\t"tea time\nb.png\tcake\nc.png\tshe said"\n'
+    assert [meme.caption for meme in manifest_of(tmp_path, text)] == ['"tea time', "cake", 'she said"']
+
+
+def test_a_folders_metadata_gives_captions_and_labels(tmp_path):
+    for name in ("train/a.png", "train/more/b.png", "train/unlisted.png", "test/a.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    manifest_of(tmp_path, "file_name,text,label\na.png,tea,0\n./more/b.png,cake,1\n", "train/metadata.csv")
+    manifest_of(tmp_path, '{"file_name": "a.png", "text": "jam", "label": "?"}', "test/metadata.jsonl")
+    assert [(meme.id, meme.image, meme.caption, meme.label) for meme in Manifest(tmp_path)] == [
+        (name, tmp_path / name, caption, label)
+        for name, caption, label in [
+            ("test/a.png", "jam", "?"),
+            ("train/a.png", "tea", "0"),
+            ("train/more/b.png", "cake", "1"),
+            ("train/unlisted.png", None, None),
+        ]
+    ]
+    with pytest.raises(ManifestError, match=r"test/metadata\.jsonl, line 1: the label"):
+        Manifest(tmp_path).truth()
+    (tmp_path / "test/metadata.csv").touch()
+    with pytest.raises(ManifestError, match="has both"):
+        len(Manifest(tmp_path))
+
+
+@pytest.mark.parametrize(("folder_form", "file_form"), [("NFC", "NFC"), ("NFD", "NFD"), ("NFC", "NFD")])
+@pytest.mark.parametrize("written_form", ["NFC", "NFD"])
+def test_a_name_is_found_in_either_unicode_normalisation(tmp_path, folder_form, file_form, written_form):
+    path = tmp_path / unicodedata.normalize(folder_form, "thé") / unicodedata.normalize(file_form, "café 차.png")
+    path.parent.mkdir()
+    path.write_text("found")
+    name = unicodedata.normalize(written_form, "thé/café 차.png")
+    (meme,) = manifest_of(tmp_path, f"img\n{name}\n")
+    assert (meme.id, meme.image.read_text()) == (name, "found")
+
+
+def test_images_may_lie_in_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pictures").mkdir()
+    manifest = manifest_of(tmp_path, "img\na.png\n/srv/b.png\n", image_root="pictures")
+    assert [str(meme.image) for meme in manifest] == [str(tmp_path / "pictures/a.png"), "/srv/b.png"]
+    with pytest.raises(ManifestError, match="image root pictrues is not a folder"):
+        Columns(image_root="pictrues")

@@ -1,6 +1,7 @@
 import csv
+import io
 import json
-import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,8 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hcedge import Manifest
 from hcedge.bundle.settings import Output
-from hcedge.results.rows import Csv
+from hcedge.host.files import BusyError
+from hcedge.results.rows import Csv, TerminalTable
+from hcedge.results.writing import write_results
 
 FP32 = ("--device", "cpu", "--precision", "fp32")
 
@@ -67,13 +71,16 @@ def test_resume_never_touches_a_file_that_is_not_this_runs(cli, bundle, memes, w
 
 
 def test_a_full_disk_leaves_the_earlier_output_whole(cli, bundle, long_manifest, tmp_path):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-
+    on_a_small_disk = (  # The disk fills once the model is loaded.
+        "import resource, hcedge.cli, hcedge.results.writing as writing; write = writing.write_results; "
+        "writing.write_results = lambda *a, **k: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)) or "
+        "write(*a, **k); hcedge.cli.main()"
+    )
     output = tmp_path / "out.jsonl"
     output.write_text("earlier")
-    process = start(bundle, long_manifest, "-o", output, "--overwrite", preexec_fn=small_disk, stderr=subprocess.PIPE)
-    assert (process.communicate()[1], process.returncode) == (b"Error: [Errno 27] File too large\n", 1)
+    arguments = ("-q", "predict", bundle, *FP32, long_manifest, "-o", output, "--overwrite")
+    process = subprocess.run([sys.executable, "-c", on_a_small_disk, *arguments], stderr=subprocess.PIPE)
+    assert (process.stderr, process.returncode) == (b"Error: [Errno 27] File too large\n", 1)
     assert output.read_text() == "earlier"
     assert len(ids_in(tmp_path / "out.jsonl.partial")) > 10
     cli("predict", bundle, long_manifest, "-o", output, "--resume", *FP32)
@@ -85,3 +92,73 @@ def test_a_closed_pipe_ends_quietly(bundle, long_manifest):
         assert json.loads(process.stdout.readline())["id"] == 0
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+def test_a_finished_file_goes_on_only_with_its_own_model(cli, bundle, memes, write_manifest, tmp_path, name):
+    output = tmp_path / name
+    cli("predict", bundle, write_manifest(memes[:2]), "-o", output, *FP32)
+    first, command = output.read_text(), ("predict", bundle, write_manifest(memes[:4]), "-o", output, "--resume")
+    for other in (("--precision", "int8"), (*FP32, "--threshold", "0.9")):
+        assert "another model or variant" in cli(*command, *other, status=2).stderr
+        assert output.read_text() == first
+    cli(*command, *FP32)
+    assert output.read_text().startswith(first)
+    assert output.read_text().count("\n") == first.count("\n") + 2
+    write_manifest(memes[1:])
+    message = cli(*command, *FP32, status=2).stderr
+    assert f"has id {memes[0].id!r}, but the next meme in the manifest is {memes[1].id!r}" in message
+
+
+def test_a_finished_file_that_names_no_model_is_not_extended(cli, bundle, memes, write_manifest, tmp_path):
+    options = ("-o", tmp_path / "out.csv", "--format", "challenge", "--resume")
+    for _ in range(2):
+        cli("predict", bundle, write_manifest(memes[:2]), *options)
+    assert "does not say which model" in cli("predict", bundle, write_manifest(memes[:4]), *options, status=2).stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"resume": True}, {"overwrite": True}], ids=str)
+def test_a_second_run_on_one_output_is_refused(fp32, memes, tmp_path, options):
+    output = tmp_path / "out.jsonl"
+
+    class Interrupted(list):
+        def __iter__(self):
+            for number, meme in enumerate(memes[:40]):
+                if number == 39:
+                    with pytest.raises(BusyError, match="another run is writing"):
+                        write_results(fp32, memes[:40], output, **options)
+                yield meme
+
+    write_results(fp32, Interrupted(memes[:40]), output)
+    assert [json.loads(line)["id"] for line in output.read_text().splitlines()] == [meme.id for meme in memes[:40]]
+    assert list(tmp_path.iterdir()) == [output]
+
+
+@pytest.mark.parametrize("name", ["scores.jsonl", "scores", "metadata.csv", "scores.parquet"])
+def test_results_may_go_into_the_folder_that_is_scored(cli, bundle, fp32, memes, tmp_path, name):
+    folder = tmp_path / "memes"
+    (folder / "more").mkdir(parents=True)
+    shutil.copy(memes[0].image, folder / "more/a.png")
+    (folder / "more/metadata.jsonl").write_text('{"file_name": "a.png", "text": "tea"}')
+    for _ in range(2):  # A file that is taken for a meme fails, and the exit status would be 1.
+        cli("predict", bundle, folder, "-o", folder / name, "--overwrite", *FP32)
+    assert write_results(fp32, Manifest(folder), folder / name, overwrite=True) == 0
+
+
+def test_every_form_carries_the_match_and_the_model(tmp_path):
+    from pyarrow.parquet import read_table
+
+    from hcedge.results.parquet import write_parquet
+
+    match, outputs = {"id": "=case 7", "label": 1, "similarity": 0.99}, [Output("hateful")]
+    rows = [{"id": "a", "score": 0.25, "label": 1, "match": match, "model": "m"}, {"id": "b", "error": "lost"}]
+    layout = Csv(outputs)
+    first, second = csv.DictReader(io.StringIO("\n".join([layout.header, *map(layout.line, rows)])))
+    assert [first[f"match.{name}"] for name in match] == ["'=case 7", "1", "0.99"]
+    assert (first["model"], second["match.id"]) == ("m", "")
+    assert TerminalTable().line(rows[0]) == "0.2500  flagged  a  (known: =case 7)"
+    write_parquet(tmp_path / "out.parquet", rows, outputs)
+    assert read_table(tmp_path / "out.parquet", columns=["match", "model"]).to_pylist() == [
+        {"match": match, "model": "m"},
+        {"match": None, "model": None},
+    ]

@@ -1,0 +1,106 @@
+"""Reading CSV and TSV files as spreadsheets, scripts and people write them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from hcedge.errors import ManifestError
+
+_SEPARATORS = ",\t;|"
+_TITLE_LINES = 50
+_CELL_CHARACTERS = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+
+
+def column_key(name: str) -> str:
+    """Return the spelling that makes `File Name`, `file-name` and `file_name` one column."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def table_records(
+    path: Path, file: TextIO, header_keys: Collection[str]
+) -> Iterator[tuple[int, dict[str, str | None]]]:
+    """Yield each row that has any text with its line. Blank cells are None."""
+    csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))  # A huge caption then fails only its own row.
+    header = _find_header(path, file, header_keys)
+    quoted = header.separator != "\t" or not _is_plain_tsv(path, file, header)
+    for line, cells in _rows(path, file, header, quoted=quoted):
+        pairs = itertools.zip_longest(header.names, cells, fillvalue="")
+        yield line, {name: cell if cell.strip() else None for name, cell in pairs if name.strip()}
+
+
+def _is_plain_tsv(path: Path, file: TextIO, header: _Header) -> bool:
+    """Tell whether a quote is an ordinary character in this file.
+
+    Spreadsheets quote a TSV's cells as they do a CSV's, and scripts just join the cells with tabs. A file is of the
+    second kind if it makes no sense as the first, and each of its lines is one full row.
+    """
+    try:
+        for _ in _rows(path, file, header, quoted=True):
+            pass
+    except ManifestError:
+        return all(line.count("\t") == len(header.names) - 1 for line in _body(file, header) if line.strip())
+    return False
+
+
+def _rows(path: Path, file: TextIO, header: _Header, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    separator, width, line = header.separator, len(header.names), header.line + 1
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    rows = csv.reader(_body(file, header), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    try:
+        for cells in rows:
+            last_line = header.line + rows.line_num
+            if last_line > line and any(_holds_a_row(cell, separator) for cell in cells):
+                raise csv.Error(f"a quote opens here and closes on line {last_line}, around what looks like other rows")
+            if any(cell.strip() for cell in cells[width:]):
+                raise csv.Error(f"{len(cells)} cells under {width} column names")
+            if any(cell.strip() for cell in cells) and cells != header.names:
+                yield line, cells
+            line = last_line + 1
+    except csv.Error as error:
+        fix = f"If a cell holds {separator!r} or a quote, put it in quotes and double the quotes inside it"
+        raise ManifestError(f"{path}, line {line}: {error}. {fix}") from error
+
+
+def _holds_a_row(cell: str, separator: str) -> bool:
+    """Tell whether a cell of several lines has the separators of other rows in it.
+
+    A caption may well have a comma, so any separator but a tab counts only together with the name of an image.
+    """
+    if "\n" not in cell and "\r" not in cell:
+        return False
+    image_name = rf"\.(png|jpe?g|gif|webp|bmp|tiff?|avif|hei[cf]|mp4|webm) *([{separator}\r\n]|$)"
+    return separator in cell and (separator == "\t" or bool(re.search(image_name, cell, re.IGNORECASE)))
+
+
+def _body(file: TextIO, header: _Header) -> Iterator[str]:
+    file.seek(0)
+    return itertools.islice(file, header.line, None)
+
+
+def _find_header(path: Path, file: TextIO, keys: Collection[str]) -> _Header:
+    for number, line in enumerate(itertools.islice(file, _TITLE_LINES), start=1):
+        try:
+            splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _SEPARATORS}
+        except csv.Error as error:
+            raise ManifestError(f"{path}, line {number}: {error}") from error
+        headers = {mark: names for mark, names in splits.items() if any(column_key(name) in keys for name in names)}
+        if headers:
+            separator = max(headers, key=lambda mark: len(headers[mark]))
+            named = [column_key(name) for name in headers[separator] if name.strip()]
+            if twice := [name for name in named if named.count(name) > 1]:
+                raise ManifestError(f"{path}, line {number}: two columns are named {twice[0]!r}")
+            return _Header(number, separator, headers[separator])
+    raise ManifestError(
+        f"{path}, line 1: no header with an image column ({', '.join(keys)}). Name yours with --image-column"
+    )
