@@ -23,6 +23,7 @@ test: $(VENV)/.installed-test $(BINDINGS)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	$(BIN)/python .ci/resolve_extras.py
 	$(BIN)/pytest
 	$(MAKE) test-install
 

@@ -1,11 +1,11 @@
-"""The failures that a user can mend. Each message names the cause and the way forward."""
+"""The errors that hcedge raises on purpose. Each message names the cause and the way forward."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class HcedgeError(Exception):
-    """Base of every error that hcedge raises on purpose."""
+    """The base class of all of hcedge's own errors."""
 
     exit_status = 2
 

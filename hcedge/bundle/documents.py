@@ -1,4 +1,4 @@
-"""Versioned JSON documents: `bundle.json` and `model.json`."""
+"""Reading and writing the JSON documents that carry a format version: `bundle.json` and `model.json`."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path

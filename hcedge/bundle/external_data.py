@@ -1,14 +1,16 @@
-"""Finding the files that an ONNX graph would make its loader read, with no ONNX library at hand."""
+"""Finding the files that loading an ONNX graph would read. The runtime has no ONNX library, so this reads protobuf."""
 
 from collections.abc import Iterator
 
 _KEY = b"location"
 _KEY_FIELD, _VALUE_FIELD = 1, 2
+_VARINT, _LENGTH_DELIMITED = 0, 2  # These and the keys below are protobuf's wire types.
 _FIXED_SIZES = {1: 8, 5: 4}
+_LONGEST_VARINT = 10
 
 
 def weight_locations(message: bytes) -> Iterator[bytes]:
-    """The value of every protobuf entry whose key is "location", however deep. Raises `ValueError` if malformed."""
+    """Yield the value of every entry whose key is "location", at any depth. A malformed message is a `ValueError`."""
     fields = list(_nested_fields(message))
     if (_KEY_FIELD, _KEY) in fields:
         yield from (value for number, value in fields if number == _VALUE_FIELD)
@@ -18,13 +20,13 @@ def weight_locations(message: bytes) -> Iterator[bytes]:
 
 
 def _nested_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
-    """The number and bytes of each field that has a length: messages and strings."""
+    """Yield the number and the bytes of each length-delimited field, which is a nested message or a string."""
     position = 0
 
     def varint() -> int:
         nonlocal position
         value = 0
-        for count, byte in enumerate(message[position : position + 10]):
+        for count, byte in enumerate(message[position : position + _LONGEST_VARINT]):
             value |= (byte & 0x7F) << 7 * count
             if byte < 0x80:
                 position += count + 1
@@ -33,9 +35,9 @@ def _nested_fields(message: bytes) -> Iterator[tuple[int, bytes]]:
 
     while position < len(message):
         number, kind = divmod(varint(), 8)
-        if kind == 0:
+        if kind == _VARINT:
             varint()
-        elif kind == 2:
+        elif kind == _LENGTH_DELIMITED:
             size = varint()
             yield number, message[position : position + size]
             position += size

@@ -26,7 +26,7 @@ CheckedOn = Literal["memes", "training memes", "generated probes"]
 
 
 class Variant(msgspec.Struct, frozen=True):
-    """One target at one precision, which has passed the gate."""
+    """The model for one target at one precision, as a set of named graphs that has passed the gate."""
 
     target: Target
     precision: Precision
@@ -34,7 +34,7 @@ class Variant(msgspec.Struct, frozen=True):
     parity: Parity
     checked_on: CheckedOn
     memory_megabytes: int
-    """An estimate for weights and activations at a batch of 8, without the engine's own libraries."""
+    """An estimate of the memory for weights and activations at a batch of 8, without the engine's own libraries."""
     float_layers: tuple[str, ...] = ()
     """Layers that were returned to float so that INT8 passes."""
     fp32_layers: tuple[str, ...] = ()
@@ -48,7 +48,7 @@ class Variant(msgspec.Struct, frozen=True):
     ocr_parity: Parity | None = None
     """The gate's findings on memes with no caption. It is None if the gate's memes had too little text."""
     kept_tokens: dict[int, int] = {}
-    """By block of the image tower, how many tokens are left after merging."""
+    """For each block of the image tower that merges tokens, how many are left after it."""
 
     @property
     def name(self) -> str:
@@ -63,7 +63,7 @@ class Variant(msgspec.Struct, frozen=True):
         return sum(file.size for file in self.files) / 1e6
 
     def verify(self, folder: Path) -> dict[str, GraphFile]:
-        """Check every file, and give each graph's path."""
+        """Check every file, and return the graphs by name."""
         verify_all(self.files, folder)
         return {name: graph.open(folder) for name, graph in self.graphs.items()}
 
@@ -121,7 +121,15 @@ class Bundle(msgspec.Struct, frozen=True):
 
 
 def is_model(path: Path) -> bool:
-    """Whether `path` looks like a model folder or a checkpoint, which only the export side can run."""
+    """Tell whether `path` looks like a model folder or a checkpoint, which only the export side can run."""
     if not path.is_file():
         return (path / "model.json").is_file() and not (path / INDEX).is_file()
     return path.suffix in (".ckpt", ".pt", ".pth") or zipfile.is_zipfile(path)
+
+
+def describe_ocr(bundle: Bundle) -> str:
+    """Say in one sentence what reads a missing caption."""
+    if bundle.ocr is None:
+        return "The bundle has no OCR graphs, so reading a missing caption needs the ocr extra."
+    scripts = "".join(f", {script.name} ({script.engine})" for script in bundle.ocr.scripts)
+    return f"The bundle reads missing captions itself, with these recognisers: PP-OCRv6{scripts}."

@@ -8,10 +8,10 @@ from hcedge.arrays import Interval
 
 
 class Tolerances(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Limits as fractions, where None is no limit.
+    """The gate's limits, as fractions. None means that there is no limit.
 
-    The largest and the mean difference are hard limits. A few hundred rows cannot settle the others, so each of those
-    fails a variant only when its whole 95% interval is past the limit.
+    The largest difference, the mean difference and the shared words are hard limits. A few hundred rows cannot settle
+    the others, so each of those fails a variant only when its whole 95% interval is past the limit.
     """
 
     max_difference: float | None = None
@@ -30,7 +30,7 @@ class Measure(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Side(msgspec.Struct, frozen=True):
-    """How the reference or the variant did on its own. Only the flag rate needs no labels."""
+    """How the reference or the variant did on its own. All but the flag rate need labels."""
 
     flag_rate: float
     accuracy: float | None = None

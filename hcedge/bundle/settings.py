@@ -14,14 +14,14 @@ class Output(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     threshold: Fraction = 0.5
     auxiliary: bool = False
-    """A fine-grained detail, which has no say in the meme's `score` and `label`. Auxiliary outputs come last."""
+    """Whether this is a fine-grained detail that does not affect `score` and `label`. Such outputs come last."""
 
 
 HATEFUL = Output("hateful")
 
 
 def main_outputs(outputs: Iterable[Output]) -> tuple[Output, ...]:
-    """One for a binary model, and several for a multi-label one."""
+    """Return the outputs that decide the label. A binary model has one, and a multi-label model has several."""
     return tuple(output for output in outputs if not output.auxiliary)
 
 
@@ -45,6 +45,10 @@ class Preprocessing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     context_length: int
     long_captions: LongCaptions = "windows"
     repair_captions: bool = True
+    unescape_html: bool = True
+    """Whether HTML entities in a caption are decoded, as open_clip does and upstream Hate-CLIPper does not."""
+    first_size: int | None = None
+    """The square that upstream Hate-CLIPper resizes an image to before CLIP's own resize, if the two differ."""
     tokenization: Tokenization = Tokenization()
     find_views: bool = False
     """Whether to trim plain margins, find the picture inside a screenshot, and cut a long strip into panels."""

@@ -63,7 +63,7 @@ def _limits(assignments: tuple[str, ...]) -> Limits:
     numbers = named_numbers("--limit", assignments, list(kinds))
     try:
         limits = Limits(**{name: kinds[name](number) for name, number in numbers.items()})
-        Image.MAX_IMAGE_PIXELS = int(limits.megapixels * 1e6)  # this process is ours, so Pillow's limit follows ours
+        Image.MAX_IMAGE_PIXELS = int(limits.megapixels * 1e6)  # The CLI owns its process, so it may do this.
     except (ValueError, OverflowError) as error:
         raise click.BadParameter(str(error), param_hint="--limit") from None
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -103,6 +103,11 @@ columns = _group(
         role: _option(f"--{role}-column", f"The manifest's {role} column, if it is not {usual}.", metavar="NAME")
         for role, usual in (("image", "img"), ("caption", "text"), ("label", "label"), ("id", "id"))
     },
+    image_root=_option(
+        "--image-root",
+        "The folder that image paths start from. By default, the manifest's own.",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+    ),
     positive=_option(
         "--positive", "A label that means hateful, if labels are not 0 and 1.", multiple=True, metavar="NAME"
     ),
@@ -167,6 +172,7 @@ checkpoint = _group(
         "Upstream checkpoint: whether its tokenizer ran ftfy. By default, it did.",
         default=None,
     ),
+    image_size=_option("--image-size", "Upstream checkpoint: its image_size. By default, 224.", type=COUNT),
     image_heads=_option("--image-heads", "Upstream checkpoint: the image encoder's attention heads.", type=COUNT),
     text_heads=_option("--text-heads", "Upstream checkpoint: the text encoder's attention heads.", type=COUNT),
 )

@@ -1,4 +1,4 @@
-"""Opening whatever a command was given to run."""
+"""Opening the bundle or the model that a command was given."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def open_predictor(
     limits: Limits,
     decisions: dict[str, Any] | None = None,
 ) -> Predictor:
-    """A bundle's classifier, or a model's PyTorch reference."""
+    """Open a bundle as a classifier, or a model as its PyTorch reference."""
     from hcedge.bundle.index import is_model
     from hcedge.inference.classifier import Classifier
 

@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from hcedge.backends.building import BuiltEngine
-from hcedge.bundle.index import Bundle
+from hcedge.bundle.index import Bundle, Variant, describe_ocr
 from hcedge.evaluation.accuracy import Evaluation
 from hcedge.evaluation.parity import ParityReport
 from hcedge.host.progress import log, printable
@@ -40,6 +40,9 @@ def print_bundle(bundle: Bundle) -> None:
         f"Hate-CLIPper with {bundle.model.fusion} fusion on {bundle.model.backbone}",
         *bundle.model.notes,
         f"Long captions: {bundle.preprocessing.long_captions}",
+        f"Views inside an image: {'on' if bundle.preprocessing.find_views else 'off'}",
+        describe_ocr(bundle),
+        *(_describe_reading(variant) for variant in bundle.variants if variant.ocr_precision),
         f"Outputs: {', '.join(output.name for output in bundle.outputs)}",
         f"Threshold: {bundle.outputs[0].threshold:g}",
         *(f"In float in {v.name}: {', '.join(v.float_layers)}" for v in bundle.variants if v.float_layers),
@@ -47,6 +50,16 @@ def print_bundle(bundle: Bundle) -> None:
         *(f"In FP32 in {v.name}: {', '.join(v.fp32_layers)}" for v in bundle.variants if v.fp32_layers),
     ]
     print_sections("\n".join(map(printable, lines)), tables.variant_rows(bundle.variants))
+
+
+def _describe_reading(variant: Variant) -> str:
+    if variant.ocr_parity is None:
+        return f"OCR in {variant.name}: {variant.ocr_precision}, checked on generated probes"
+    words, difference = (variant.ocr_parity.measures[name].value for name in ("same_words", "mean_difference"))
+    return (
+        f"OCR in {variant.name}: {variant.ocr_precision}, with {words:.1%} the same words and a mean score difference "
+        f"of {difference:.2g} on {variant.ocr_parity.rows} memes"
+    )
 
 
 def print_engines(engines: Sequence[BuiltEngine]) -> None:

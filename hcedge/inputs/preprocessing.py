@@ -1,4 +1,4 @@
-"""The one path from a meme to tower inputs. Training, the reference and the runtime all take it."""
+"""Turning a meme into the towers' inputs. Training, the reference and the runtime all use this one path."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -148,6 +148,8 @@ class Preprocessor:
 
     def _squash(self, frame: Image.Image, boxes: Sequence[Box]) -> list[Pixels]:
         parts = (frame if box == (0, 0, *frame.size) else frame.crop(box) for box in boxes)
+        if first := self.settings.first_size:
+            parts = (part.resize((first, first), Image.Resampling.BICUBIC) for part in parts)
         return [resizing.squash(part, self.settings.image_size, fast=self.fast_resize) for part in parts]
 
     def _stack(self, pictures: Sequence[tuple[int, Pixels]], windows: int) -> tuple[list[int], Pixels]:

@@ -1,6 +1,6 @@
 """The model card that a bundle carries as its README."""
 
-from hcedge.bundle.index import Bundle
+from hcedge.bundle.index import Bundle, describe_ocr
 from hcedge.reports.tables import markdown, variant_rows
 
 _LIMITS = """\
@@ -18,6 +18,11 @@ def model_card(bundle: Bundle) -> str:
         f"Hate-CLIPper (Kumar and Nandakumar, 2022) with {bundle.model.fusion} fusion on {bundle.model.backbone}.",
         *bundle.model.notes,
         f"Images are squashed to {size} x {size}. Captions past {context} tokens are {long_captions}.",
+        *(
+            ["Plain margins are trimmed, and a picture inside a screenshot is scored too."]
+            * bundle.preprocessing.find_views
+        ),
+        describe_ocr(bundle),
         f"Outputs: {', '.join(f'`{output.name}`' for output in bundle.outputs)}.",
         f"A meme is flagged at a score of {bundle.outputs[0].threshold:g} or more.",
         f"Exported by hcedge {bundle.hcedge_version}. Model fingerprint: `{bundle.model.fingerprint[:16]}`.",

@@ -1,4 +1,4 @@
-"""Holding a finished bundle against the model that it came from."""
+"""Checking a finished bundle against the model that it came from."""
 
 import os
 
@@ -18,14 +18,17 @@ def check_parity(
     reference: ModelSource,
     assumptions: Assumptions | None = None,
 ) -> ParityReport:
-    """Hold a bundle against a model, or against scores saved from it. Pass a `Classifier` to choose the variant."""
+    """Check a bundle against a model, or against scores saved from it. Pass a `Classifier` to choose the variant."""
     classifier = bundle if isinstance(bundle, Classifier) else Classifier(bundle)
     return compare(classifier, memes, reference, lambda model: reference_for(classifier, model, assumptions)).report
 
 
 def reference_for(classifier: Classifier, source: ModelSource, assumptions: Assumptions | None) -> Predictor:
-    """The model's PyTorch reference, with the bundle's handling of long captions and its limits."""
-    model = load_model(source, assumptions).adjusted(long_captions=classifier.preprocessor.settings.long_captions)
+    """Open the model's PyTorch reference, with the bundle's limits and its settings for long captions and views."""
+    settings = classifier.preprocessor.settings
+    model = load_model(source, assumptions).adjusted(
+        long_captions=settings.long_captions, find_views=settings.find_views
+    )
     if [output.name for output in model.outputs] != [output.name for output in classifier.outputs]:
         raise ModelError("the reference has other outputs than the bundle, so it is not the model that was exported")
     if model.fingerprint != classifier.bundle.model.fingerprint:

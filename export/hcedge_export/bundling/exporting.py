@@ -15,7 +15,6 @@ from hcedge.bundle.settings import LongCaptions, main_outputs
 from hcedge.errors import ManifestError, install_command
 from hcedge.evaluation.gate import MIN_INT8_ROWS, TOLERANCES, describe_misses
 from hcedge.evaluation.thresholds import OperatingPoint
-from hcedge.host.machine import limited_cores
 from hcedge.host.progress import log
 from hcedge.host.staging import staged_folder
 from hcedge.inference.predictor import Predictor
@@ -36,6 +35,7 @@ from hcedge_export.model.loading import ModelSource, load_model
 from hcedge_export.model.reference import Model
 from hcedge_export.model.upstream import Assumptions
 from hcedge_export.ocr import OcrExport, find_scripts, ocr_available
+from hcedge_export.threads import limited_threads
 
 _NEXT_TO_NONE = 0.02  # A model that gives one answer to under this share of the memes that deserve it is broken.
 
@@ -99,7 +99,7 @@ def export(
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
     tolerances = {**TOLERANCES, **(tolerances or {})}
     with (
-        limited_cores(threads),
+        limited_threads(threads),
         staged_folder(Path(output), marker=INDEX, overwrite=overwrite) as stage,
         tempfile.TemporaryDirectory(prefix="hcedge-") as scratch,
     ):
@@ -108,7 +108,7 @@ def export(
         selection = select_memes(data, check, model, model.preprocessor(limits), Path(scratch))
         specs, problems = _drop_unprovable(specs, selection, reusable, insisted="int8" in precisions)
         _check_labels(point, selection)
-        reference = _open_reference(model, limits, threads, scripts)
+        reference = _open_reference(model, limits, scripts)
         expected = score_memes(reference, selection.check, len(selection.check), keep_features=True)
         model = _settle_threshold(model, selection, expected, point)
         reference.outputs = model.outputs
@@ -144,11 +144,9 @@ def _wants_ocr(ocr: bool | None, scripts: Sequence[str | Path]) -> bool:
     return False
 
 
-def _open_reference(
-    model: Model, limits: Limits | None, threads: int | None, added: Sequence[ScriptModel]
-) -> Predictor:
+def _open_reference(model: Model, limits: Limits | None, added: Sequence[ScriptModel]) -> Predictor:
     """Open the reference, whose reader has the model's own further scripts and those added for this export."""
-    reference = model.reference(limits, threads=threads)
+    reference = model.reference(limits)
     scripts = {script.script.name: script for script in (*reference.preprocessor.ocr_scripts, *added)}
     reference.preprocessor = replace(reference.preprocessor, ocr_scripts=tuple(scripts.values()))
     return reference

@@ -19,5 +19,5 @@ class Reusable:
         earlier = Bundle.read(folder)
         if earlier.model.towers_fingerprint != model.backbone.fingerprint:
             raise ExportError(f"{folder} has other towers than this model ({earlier.model.backbone}): drop --reuse")
-        own_head = is_large_cross(model.head)  # its INT8 form is calibrated too
+        own_head = is_large_cross(model.head)  # Such a head has an INT8 form of its own, which needs calibration.
         return cls(folder, {v.name: v for v in earlier.variants if not (own_head and v.precision == "int8")})

@@ -73,7 +73,7 @@ def select_memes(
 
 
 def load_sample(memes: Sequence[Meme], preprocessor: Preprocessor, failures: list[Failure]) -> Sample:
-    """Each meme's first view. Memes that cannot be decoded are added to `failures`."""
+    """Prepare each meme's first view. Memes that cannot be decoded are added to `failures`."""
     pixels, windows = [], []
     for meme in progress(memes[:_CALIBRATION_ROWS], "Decoding"):
         try:
@@ -91,7 +91,7 @@ def load_sample(memes: Sequence[Meme], preprocessor: Preprocessor, failures: lis
 def _read(
     manifest: Manifest, most: int, model: Model, preprocessor: Preprocessor, failures: list[Failure]
 ) -> list[_Row]:
-    """Up to `most` rows in a seeded random order, because manifests are often sorted by label or source."""
+    """Read up to `most` rows in a seeded random order, because manifests are often sorted by label or source."""
     truth = truth_if_any(manifest, model.outputs)
     order = np.random.default_rng(0).permutation(len(manifest))[:most].tolist()
     wanted = set(order)
@@ -111,7 +111,7 @@ def _read(
 
 
 def _keep_apart(rows: Sequence[_Row], trained_on: frozenset[str]) -> list[_Row]:
-    """Rows for the gate. Those that the head was not trained on come first: their scores are less saturated."""
+    """Choose the gate's rows. Those that the head was not trained on come first, as their scores are less saturated."""
     if len(rows) < MIN_INT8_ROWS + MIN_CALIBRATION_ROWS:
         return list(rows)
     count = min(max(len(rows) // 2, MIN_INT8_ROWS), _CHECK_ROWS)

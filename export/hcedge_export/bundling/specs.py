@@ -24,18 +24,18 @@ class VariantSpec:
     precision: Precision
     dialect: Callable[[str], Dialect]
     largest_code: int = 0
-    """The bound on INT8 weights."""
+    """The largest magnitude of an INT8 weight."""
     half: bool = False
-    """Whether all that is not INT8 is FP16."""
+    """Whether everything that is not INT8 is FP16."""
     usual: bool = True
-    """An unusual variant is written only when both its target and its precision are named."""
+    """Whether the variant is written by default. If not, both its target and its precision must be named."""
 
     @property
     def name(self) -> str:
         return f"{self.target}-{self.precision}"
 
     def write(self, tower: Tower, sample: Sample, path: Path) -> list[str]:
-        """Write the tower's graph, and give the parts that could not go to FP16."""
+        """Write the tower's graph, and return the parts that had to stay in FP32."""
         graph, in_fp32 = tower_graph(tower, self.dialect), []
         if self.half:
             in_fp32 = to_half(graph, progress(sample.graph_inputs(tower), f"FP16 ranges of the {tower.name} tower"))
@@ -45,7 +45,7 @@ class VariantSpec:
         return in_fp32
 
     def activation_megabytes(self, towers: Sequence[Tower]) -> float:
-        """A block's live tensors: the stream and its copies, the hidden layer twice, and attention's weights."""
+        """Estimate one block's live tensors: six of the stream's size, two hidden layers and two attention maps."""
         count = 0
         for tower in towers:
             tokens, hidden = len(tower.embedding.positions), len(tower.blocks[0].mlp_input.bias)
@@ -73,7 +73,7 @@ def choose_specs(targets: Collection[str], precisions: Collection[str], *, has_d
     covered = {word for spec in specs for word in (spec.target, spec.precision)}
     if unmet := [word for word in (*targets, *precisions) if word not in covered]:
         raise ExportError(
-            f"no variant fits {' with '.join(unmet)}. There are {', '.join(r.name for r in VARIANT_SPECS)}"
+            f"no variant fits {' with '.join(unmet)}. There are {', '.join(spec.name for spec in VARIANT_SPECS)}"
         )
     if "int8" in precisions and not has_data:
         raise ExportError("INT8 is calibrated on memes: give --data. They need no labels")
