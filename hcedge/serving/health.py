@@ -22,7 +22,7 @@ class Watchdog:
     keeps a fault that one odd meme caused from taking a healthy server out of service.
 
     Args:
-        test: Scores a blank meme, and raises if that fails.
+        test: Scores a sample meme, and raises if that fails.
     """
 
     def __init__(self, test: Callable[[], Awaitable[None]]) -> None:

@@ -6,20 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-import numpy as np
-
 from hcedge.errors import InputError, OverloadedError
 from hcedge.evaluation.drift import DriftMonitor
 from hcedge.host.progress import log
 from hcedge.inference.asynchronous import AsyncClassifier
 from hcedge.inference.classifier import Classifier
+from hcedge.inference.memes import sample_pairs
 from hcedge.inference.prediction import Prediction, unless_failed
 from hcedge.serving.health import Watchdog
 from hcedge.serving.memory import release_freed_memory
 
 _Result = TypeVar("_Result")
-
-_BLANK = np.zeros((64, 64, 3), np.uint8)
 
 
 class ServedModel:
@@ -35,7 +32,7 @@ class ServedModel:
 
     async def warm_up(self) -> None:
         """Load everything that the first requests would otherwise wait for. Raises if the model does not work."""
-        await asyncio.to_thread(self.classifier.backend.single_threaded)
+        await asyncio.to_thread(self.classifier.warm_up)
         await self._test()
 
     async def predict(self, image: bytes, caption: str | None) -> Prediction:
@@ -70,11 +67,11 @@ class ServedModel:
         await self.queue.aclose()
 
     async def _test(self) -> None:
-        """Score a blank meme with a caption and without. A thread runs it, so a full queue cannot refuse it."""
+        """Score a sample meme with its caption and without. They queue like requests, but are never refused."""
         with self.in_use() as classifier:
-            await asyncio.to_thread(classifier.predict, _BLANK, "")
-            with suppress(InputError):  # OCR is optional.
-                await asyncio.to_thread(classifier.predict, _BLANK, None)
+            for pair in sample_pairs():
+                with suppress(InputError):  # OCR is optional.
+                    unless_failed((await asyncio.wrap_future(classifier.submit(*pair))).prediction)
 
 
 class Service:

@@ -27,6 +27,11 @@ async def start(front, *pairs):
     return calls
 
 
+async def running(classifier):
+    while not classifier.batches:
+        await asyncio.sleep(0.01)
+
+
 def test_concurrent_calls_get_their_own_scores(fp32, manifest, reference_scores):
     async def run():
         async with AsyncClassifier(fp32, max_pending=len(manifest)) as front:
@@ -37,31 +42,35 @@ def test_concurrent_calls_get_their_own_scores(fp32, manifest, reference_scores)
 
 def test_a_lone_call_starts_at_once_and_those_that_wait_share_a_batch(watched, memes):
     async def run():
-        async with AsyncClassifier(watched, max_pending=5, max_batch=2) as front:
+        async with AsyncClassifier(watched, max_pending=5) as front:
             calls = await start(front, (memes[0].image, "a"))
-            assert watched.batches == [["a"]]
+            await running(watched)
             calls += await start(front, *((memes[0].image, caption) for caption in "bcde"))
             with pytest.raises(OverloadedError):
                 await front.predict(memes[0].image, "f")
             calls[0].cancel(), calls[2].cancel()
-            await asyncio.sleep(0)
-            assert front.pending == 4
+            await asyncio.sleep(0.05)
+            assert front.pending == 4  # The first call has started, so it still counts.
             watched.go.set()
+        assert front.pending == 0
+        await asyncio.wait(calls)
         assert [call.cancelled() or call.result().views for call in calls] == [True, 1, True, 1, 1]
         with pytest.raises(ValueError, match="closed"):
             await front.predict(memes[0].image, "g")
 
     asyncio.run(run())
-    assert watched.batches == [["a"], ["b", "d"], ["e"]]
+    assert watched.batches == [["a"], ["b", "d", "e"]]
 
 
 def test_a_bad_call_does_not_disturb_its_batch(watched, memes, reference_scores):
     async def run():
         async with AsyncClassifier(watched) as front:
+            await start(front, (memes[0].image, "first"))
+            await running(watched)
             calls = await start(front, (b"junk", "tea"), (memes[0].image, memes[0].caption), (7, "tea"))
             watched.go.set()
             return await asyncio.gather(*calls, return_exceptions=True)
 
     unreadable, good, wrong = asyncio.run(run())
-    assert (type(unreadable), type(wrong), len(watched.batches[0])) == (InputError, TypeError, 3)
+    assert (type(unreadable), type(wrong), len(watched.batches[1])) == (InputError, TypeError, 3)
     assert good.score == pytest.approx(reference_scores[0], abs=1e-4)

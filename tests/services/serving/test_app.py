@@ -2,8 +2,10 @@
 
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import requests
 from fastapi import FastAPI
@@ -66,6 +68,18 @@ def test_our_own_fault_is_a_5xx_and_health_says_so_until_it_is_over(app, pair, c
     eventually(lambda: get(app, "/health").ok)  # No meme is sent, as behind a load balancer.
     assert "The model failed" in caplog.text
     assert "private" not in caplog.text + response.text
+
+
+def test_a_pipeline_of_decoder_processes_serves_the_same_answers(bundle, fp32, memes):
+    """A backend that has a largest batch is fed as a GPU is."""
+    pairs = [(meme.image.read_bytes(), meme.caption) for meme in memes[:12]]
+    expected = [pytest.approx(result.to_dict(), abs=1e-4) for result in fp32.predict_many(pairs)]
+    with Classifier(bundle, "cpu", "fp32", threads=1) as classifier:
+        classifier.backend.max_batch = 4
+        with hosting(create_app(classifier)) as app, ThreadPoolExecutor(6) as pool:
+            assert psutil.Process().children()
+            assert list(pool.map(lambda pair: post(app, *pair).json(), pairs)) == expected
+            assert post(app, b"junk").status_code == 422
 
 
 def test_health_tests_an_idle_model(app, monkeypatch):
