@@ -1,11 +1,11 @@
 """What is compared when memes are matched. All of it comes from work that scoring a meme does anyway."""
 
 import hashlib
-import unicodedata
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
+import regex
 from PIL import Image
 
 from hcedge.arrays import Floats, Pixels
@@ -16,28 +16,27 @@ _CELLS_PER_REGION_SIDE = 8
 _PROJECTIONS_PER_REGION = 16
 SKETCH_SHAPE = (_REGIONS_PER_SIDE**2, _PROJECTIONS_PER_REGION)
 
-_LETTER_CATEGORIES = ("L", "M", "N", "So")  # These are letters, their marks, digits and emoji.
+_PUNCTUATION = regex.compile(r"[^\p{Letter}\p{Mark}\p{Number}\p{Other_Symbol}\s]+")  # Emoji are "other symbols".
 
 
-@dataclass(frozen=True)
 class Caption:
-    """A cleaned caption, in the forms that survive OCR's mistakes with spaces, punctuation and line order."""
+    """A cleaned caption, in the forms that survive OCR's mistakes with spaces, punctuation and line order.
 
-    text: str
-    read: bool
-    """Whether OCR read it from the picture."""
+    `read` says whether OCR read it from the picture.
+    """
 
-    @cached_property
-    def words(self) -> list[str]:
-        return "".join(filter(_is_letter_or_space, self.text.casefold())).split()
+    def __init__(self, text: str, read: bool) -> None:
+        self.text, self.read = text, read
+        self.words = _PUNCTUATION.sub("", text.casefold()).split()
+        self.letters = "".join(self.words)
+        self._trigrams: set[str] | None = None
 
-    @cached_property
-    def letters(self) -> str:
-        return "".join(self.words)
-
-    @cached_property
+    @property
     def trigrams(self) -> set[str]:
-        return trigrams(self.letters)
+        """Before Python 3.12, `cached_property` would take a lock that a fork can leave held."""
+        if self._trigrams is None:
+            self._trigrams = trigrams(self.letters)
+        return self._trigrams
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,3 @@ def random_signs(rows: int, columns: int) -> Floats:
 def signs(bits: bytes, columns: int) -> Floats:
     """Read bits as rows of -1 and 1."""
     return np.unpackbits(np.frombuffer(bits, np.uint8)).reshape(-1, columns).astype(np.float32) * 2 - 1
-
-
-def _is_letter_or_space(character: str) -> bool:
-    return character.isalnum() or character.isspace() or unicodedata.category(character).startswith(_LETTER_CATEGORIES)
