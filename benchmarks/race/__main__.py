@@ -3,14 +3,18 @@
     make race ARGS="MODEL BUNDLE test.jsonl --data train.jsonl --plot race.svg"
 
 The memes go in rounds, and in each round every route takes its turn: some memes one by one, then all of them in bulk.
-Fidelity is that of the bulk scores. A route passes if it keeps the gate's limits for its precision.
+Fidelity is that of the bulk scores. A route passes if it keeps the gate's limits: FP32's if it runs in FP32, and
+otherwise INT8's. Speed is against the fastest peer that passes.
+
+With --no-captions, OCR reads every caption, and speed is against the stock route. The manifest's captions then only
+measure how many of their words each route reads.
 """
 
 import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,16 +22,18 @@ import click
 import numpy as np
 
 from benchmarks.race import runner
-from benchmarks.race.peers import PEERS
+from benchmarks.race.peers import PEERS, STOCK_ROUTE, has_bfloat16
 from hcedge import Manifest
 from hcedge.bundle.index import Bundle
 from hcedge.evaluation.gate import TOLERANCES, judge
 from hcedge.evaluation.parity import truth_if_any
 from hcedge.host.machine import cache_folder, cpu_name, usable_cores
+from hcedge.inputs.ocr.agreement import word_agreement, words
 from hcedge.reports import tables
 
 ROUTES = (*PEERS, "hcedge FP32", "hcedge INT8")
-PACKAGES = ("torch", "transformers", "optimum", "onnxruntime", "openvino", "nncf")
+UNCAPTIONED_ROUTES = (STOCK_ROUTE, "hcedge INT8")
+PACKAGES = ("torch", "transformers", "optimum", "onnxruntime", "openvino", "nncf", "rapidocr")
 PATH = click.Path(exists=True, path_type=Path)
 
 
@@ -40,10 +46,11 @@ class Route:
     single: list = field(default_factory=list)
     bulk_seconds: float = 0
     scores: list = field(default_factory=list)
+    captions: list = field(default_factory=list)
     parity: object = None
 
     def call(self, step, *arguments):
-        time.sleep(0.25)  # the last route's threads stop spinning
+        time.sleep(0.25)  # This lets the previous route's threads stop spinning.
         return self.process.submit(step, *arguments).result()
 
     @property
@@ -67,22 +74,48 @@ def own_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def table(routes):
-    rivals = [route for route in routes if route.name in PEERS and route.passes]
-    quickest, busiest = min(route.milliseconds for route in rivals), max(route.rate for route in rivals)
-    yield (
-        "route",
-        "batch 1",
-        "speed",
-        "bulk",
-        "speed",
-        "workers x batch",
-        "memory",
-        "difference",
-        "same decision",
-        "gate",
+def default_routes(no_captions):
+    if no_captions:
+        return UNCAPTIONED_ROUTES
+    return [name for name in ROUTES if name != STOCK_ROUTE and ("bfloat16" not in name or has_bfloat16())]
+
+
+def gate(route, reference, outputs, truth, no_captions):
+    """Judge a route's scores on the memes that both it and the reference scored."""
+    precision = "int8" if "INT8" in route.name or "bfloat16" in route.name else "fp32"
+    scores = np.array(route.scores)
+    rows = np.flatnonzero(reference.scored & ~np.isnan(scores[:, 0]))
+    read = [reference.captions.get(row, "") for row in rows], [route.captions[row] for row in rows]
+    return judge(
+        reference.scores[rows],
+        scores[rows],
+        outputs,
+        None if truth is None else truth[rows],
+        precision=precision,
+        tolerances=TOLERANCES[f"{precision}_ocr" if no_captions else precision],
+        hardware=route.name,
+        same_words=word_agreement(*read) if no_captions else None,
     )
+
+
+def word_recall(expected, found):
+    pairs = [(words(caption), words(read)) for caption, read in zip(expected, found, strict=True)]
+    return sum((caption & read).total() for caption, read in pairs) / max(sum(each.total() for each, _ in pairs), 1)
+
+
+def table(routes, transcriptions=None):
+    """With `transcriptions`, the race had no captions. The stock route has its own reader, so no gate applies to it."""
+    rivals = [route for route in routes if route.name in PEERS and (route.passes or route.name == STOCK_ROUTE)]
+    rivals = rivals or routes[:1]
+    quickest, busiest = min(route.milliseconds for route in rivals), max(route.rate for route in rivals)
+    header = ("route", "batch 1", "speed", "bulk", "speed", "workers x batch", "memory", "difference", "same decision")
+    yield *header, *(("gate",) if transcriptions is None else ("word recall", "refused"))
     for route in routes:
+        if transcriptions is None:
+            verdict = ["passes" if route.passes else "fails"]
+        else:
+            refused = int(np.isnan(route.scores).any(axis=1).sum())
+            verdict = [f"{word_recall(transcriptions, route.captions):.1%}", str(refused)]
         yield (
             route.name,
             f"{route.milliseconds:.1f} ms",
@@ -93,7 +126,7 @@ def table(routes):
             f"{route.megabytes:,.0f} MB",
             f"{route.difference:.2g}",
             f"{route.parity.measures['same_decision'].value:.1%}",
-            "passes" if route.passes else "fails",
+            *verdict,
         )
 
 
@@ -103,17 +136,21 @@ def table(routes):
 @click.argument("memes", type=PATH)
 @click.option("--data", type=PATH, required=True, help="Memes for the peers' calibration and tuning.")
 @click.option("--reference", type=PATH, help="The reference's saved scores. By default, it is run.")
-@click.option("--route", "names", multiple=True, default=ROUTES, type=click.Choice(ROUTES), help="Only these.")
+@click.option("--route", "names", multiple=True, type=click.Choice(ROUTES), help="Only these.")
+@click.option("--no-captions", is_flag=True, help="Race uploads with no caption, against the stock route.")
 @click.option("--rows", type=int, help="Only the first so many memes.")
 @click.option("--round", "round_rows", default=64, show_default=True, help="Memes in a round.")
 @click.option("--single", default=16, show_default=True, help="Of those, how many are also timed one by one.")
 @click.option("--batch", "batch_sizes", multiple=True, default=(2, 8), show_default=True, help="Sizes that peers try.")
 @click.option("--plot", type=Path, help="Draw speed against fidelity in this file.")
-def main(model, bundle, memes, data, reference, names, rows, round_rows, single, batch_sizes, plot):
-    index, manifest = Bundle.read(bundle), Manifest(memes)
+def main(model, bundle, memes, data, reference, names, no_captions, rows, round_rows, single, batch_sizes, plot):
+    index, manifest, names = Bundle.read(bundle), Manifest(memes), names or default_routes(no_captions)
     listed, truth = list(manifest)[:rows], truth_if_any(manifest, index.outputs)
-    pairs = [(meme.image.read_bytes(), meme.caption) for meme in listed]
-    practice = list(Manifest(data).pairs())[: usable_cores() * max(batch_sizes)]
+    practice = list(Manifest(data))[: usable_cores() * max(batch_sizes)]
+    transcriptions = [meme.caption or "" for meme in listed] if no_captions else None
+    if no_captions:
+        listed, practice = ([replace(meme, caption=None) for meme in part] for part in (listed, practice))
+    pairs, practice = ([(meme.image.read_bytes(), meme.caption) for meme in part] for part in (listed, practice))
     folder = cache_folder() / "race" / index.model.towers_fingerprint[:16]
     with own_process() as process:
         expected, pixels = process.submit(
@@ -127,19 +164,16 @@ def main(model, bundle, memes, data, reference, names, rows, round_rows, single,
     for start in range(0, len(pairs), round_rows):
         for route in routes:
             route.single += route.call(runner.singly, pairs[start : start + single])
-            seconds, scores = route.call(runner.in_bulk, pairs[start : start + round_rows])
+            seconds, scores, captions = route.call(runner.in_bulk, pairs[start : start + round_rows])
             route.bulk_seconds += seconds
             route.scores += scores
+            route.captions += captions
     for route in routes:
         route.process.shutdown()
-        precision = "int8" if "INT8" in route.name else "fp32"
-        limits = {"precision": precision, "tolerances": TOLERANCES[precision], "hardware": route.name}
-        route.parity = judge(
-            expected, np.array(route.scores), index.outputs, None if truth is None else truth[:rows], **limits
-        )
+        route.parity = gate(route, expected, index.outputs, truth, no_captions)
     click.echo(f"{index.model.backbone}, {len(pairs)} memes, {usable_cores()} cores of {cpu_name()}")
     click.echo(", ".join(f"{name} {version(name)}" for name in PACKAGES))
-    click.echo(tables.markdown(list(table(routes))))
+    click.echo(tables.markdown(list(table(routes, transcriptions))))
     if plot:
         from benchmarks.race.plot import draw
 

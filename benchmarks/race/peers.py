@@ -1,7 +1,13 @@
-"""The peers as backends, so that each gets hcedge's decoding, tokenizer, head, caption grouping and workers."""
+"""The peers as backends, so that each gets hcedge's decoding, tokenizer, head, caption grouping and workers.
 
+They resize with Pillow and decode at full size, because the shortcuts belong to the variants that passed the gate.
+"""
+
+import copy
 import threading
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -11,7 +17,9 @@ from hcedge.backends.batching import stack_rows
 from hcedge.backends.ort import open_session
 from hcedge.bundle.signatures import text_signature
 from hcedge.inference.towers import text_rows
+from hcedge.inputs.preprocessing import Preprocessor
 
+STOCK_ROUTE = "RapidOCR, then optimum FP32"
 INPUTS = {"image": "pixel_values", "text": "input_ids"}
 
 
@@ -24,17 +32,18 @@ def tower_input(tower, part, mean, std):
     return pixels
 
 
-def on_torch(folder, tower, threads, *, compiled=False):
+def on_torch(folder, tower, threads, *, compiled=False, dtype="float32"):
     import torch
     import transformers
 
     model = getattr(transformers, "CLIPVisionModel" if tower == "image" else "CLIPTextModel").from_pretrained(folder)
+    model = model.to(getattr(torch, dtype))
     model = torch.compile(model, dynamic=True, options={"freezing": True}) if compiled else model
 
     @torch.no_grad()
     def run(values):
         torch.set_num_threads(threads)
-        return model(torch.from_numpy(values)).pooler_output.numpy()
+        return model(torch.from_numpy(values)).pooler_output.float().numpy()
 
     return run
 
@@ -49,10 +58,10 @@ def on_onnxruntime(folder, tower, threads):
     return lambda values: session.run(["pooler_output"], {INPUTS[tower]: values})[0]
 
 
-def on_openvino(folder, tower, threads, streams=1):
+def on_openvino(folder, tower, threads, streams=1, *, dtype="f32"):
     import openvino
 
-    settings = {"INFERENCE_NUM_THREADS": threads * streams, "NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads * streams, "NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": dtype}
     model, own = openvino.Core().compile_model(folder / "model.xml", "CPU", settings), threading.local()
 
     def run(values):
@@ -62,17 +71,47 @@ def on_openvino(folder, tower, threads, streams=1):
     return run
 
 
-# By name: the converted form that it reads, and what runs that.
+# For each peer, these are the converted form that it reads and the function that loads it.
 PEERS = {
     "PyTorch eager": ("transformers", on_torch),
     "torch.compile": ("transformers", partial(on_torch, compiled=True)),
     "optimum FP32": ("optimum", on_onnxruntime),
     "optimum FP32, fused": ("fused", on_onnxruntime),
     "OpenVINO FP32": ("openvino", on_openvino),
+    "PyTorch bfloat16": ("transformers", partial(on_torch, dtype="bfloat16")),
+    "torch.compile bfloat16": ("transformers", partial(on_torch, compiled=True, dtype="bfloat16")),
+    "OpenVINO bfloat16": ("openvino", partial(on_openvino, dtype="bf16")),
     "optimum dynamic INT8": ("dynamic", on_onnxruntime),
     "optimum static INT8": ("static", on_onnxruntime),
     "OpenVINO NNCF INT8": ("nncf", on_openvino),
+    STOCK_ROUTE: ("optimum", on_onnxruntime),
 }
+
+
+def has_bfloat16():
+    """Tell whether this CPU multiplies bfloat16 itself. Emulated, it is slower than FP32."""
+    information = Path("/proc/cpuinfo")
+    return information.exists() and "bf16" in information.read_text()
+
+
+@dataclass(frozen=True)
+class RapidOcrFirst(Preprocessor):
+    """Reads a missing caption with RapidOCR's defaults. Workers that run side by side each get a single thread."""
+
+    def prepare(self, image, caption, **hooks):
+        if caption is not None:
+            return super().prepare(image, caption, **hooks)
+        caption = " ".join(_rapid_ocr(self.threads)(image).txts or ())
+        return replace(super().prepare(image, caption, **hooks), ocr_text=caption)
+
+
+@cache
+def _rapid_ocr(threads):
+    from rapidocr import RapidOCR
+
+    return RapidOCR(
+        params={"Global.log_level": "error", "EngineConfig.onnxruntime.intra_op_num_threads": threads or -1}
+    )
 
 
 class Peer(Backend):
@@ -82,27 +121,28 @@ class Peer(Backend):
 
     def __init__(self, name, folder, head, signatures, pixel_statistics, threads):
         sizes = {"image": 64, "text": 256, "head": 64}
-        self.signatures = {name: msgspec.structs.replace(signatures[name], cpu_run_size=sizes[name]) for name in sizes}
-        self.hardware, self.workers, self._threads, self._single_threaded = name, 1, threads, None
-        self._arguments, self._pixel_statistics = (name, folder, head, pixel_statistics), pixel_statistics
-        self._head, self._lock = open_session(head, threads), threading.Lock()
-        self._towers = self._open(threads)
-
-    def _open(self, threads, **streams):
-        name, folder, *_ = self._arguments
-        form, engine = PEERS[name]
-        return {tower: engine(folder / form / tower, tower, threads, **streams) for tower in INPUTS}
+        self.signatures = {
+            name: msgspec.structs.replace(signatures[name], cpu_run_size=size, packs_rows=False)
+            for name, size in sizes.items()
+        }
+        self.hardware, self.workers, self._folder, self._pixel_statistics = name, 1, folder, pixel_statistics
+        self._head, self._lock, self._towers = open_session(head, 1), threading.Lock(), {}
+        self._threads, self._streams = threads, {}
+        self._twin = copy.copy(self)
+        self._twin._threads, self._twin._streams = 1, {"streams": threads} if "OpenVINO" in name else {}
 
     def single_threaded(self):
-        with self._lock:
-            if self._single_threaded is None:
-                self._single_threaded = object.__new__(Peer)
-                streams = {"streams": self._threads} if "OpenVINO" in self.hardware else {}
-                vars(self._single_threaded).update(vars(self), _towers=self._open(1, **streams))
-        return self._single_threaded
+        return getattr(self, "_twin", self)
 
     def close(self):
-        self._towers = self._single_threaded = None
+        self._towers.clear()
+
+    def _tower(self, tower):
+        form, load = PEERS[self.hardware]
+        with self._lock:
+            if (key := (tower, self._threads)) not in self._towers:
+                self._towers[key] = load(self._folder / form / tower, tower, self._threads, **self._streams)
+        return self._towers[key]
 
     def run(self, batches):
         return {
@@ -114,5 +154,5 @@ class Peer(Backend):
         if graph == "head":
             return self._head.run(None, inputs)[0]
         if graph == "text":
-            return self._towers[graph](inputs["token_ids"].astype(np.int64))
-        return self._towers[graph](tower_input(graph, inputs["pixels"], *self._pixel_statistics))
+            return self._tower(graph)(inputs["token_ids"].astype(np.int64))
+        return self._tower(graph)(tower_input(graph, inputs["pixels"], *self._pixel_statistics))

@@ -1,4 +1,6 @@
-"""Speed against fidelity."""
+"""Drawing each route's speed against its fidelity."""
+
+import itertools
 
 import matplotlib.pyplot as plt
 
@@ -10,10 +12,16 @@ def draw(routes, path):
     figure, axes = plt.subplots(figsize=(7.5, 3.8), layout="constrained")
     limit, top = TOLERANCES["int8"].mean_difference, 1.15 * max(route.difference for route in routes)
     axes.axhspan(limit, max(top, limit), color="#fbe9e7", label="past the gate's limit")
-    for route, marker in zip(routes, "v^<>sDPXoo", strict=False):
+    for route, marker in zip(routes, itertools.cycle("v^<>sDph*PXd"), strict=False):
         colour = "#1565c0" if route.name.startswith("hcedge") else "#555555" if route.passes else "#c62828"
         point = (1000 / route.milliseconds, route.difference)
-        axes.scatter(*point, marker=marker, color=colour, s=90 if route.name == "hcedge INT8" else 35, label=route.name)
+        axes.scatter(
+            *point,
+            marker="o" if route.name.startswith("hcedge") else marker,
+            color=colour,
+            s=90 if route.name == "hcedge INT8" else 35,
+            label=route.name,
+        )
         if "INT8" in route.name:
             axes.annotate(route.name, point, (0, 8), textcoords="offset points", ha="center", color=colour)
     axes.set(xlabel="memes a second at batch 1, from file to score", ylabel="mean score difference from PyTorch")

@@ -1,8 +1,9 @@
 """One route, in a process of its own, so that its memory and its threads are its own."""
 
+import math
 import time
 
-from benchmarks.race.peers import INPUTS, PEERS, Peer
+from benchmarks.race.peers import INPUTS, PEERS, STOCK_ROUTE, Peer, RapidOcrFirst
 from hcedge import Classifier, Limits
 from hcedge.bundle.index import Bundle
 from hcedge.evaluation.latency import peak_megabytes
@@ -13,10 +14,11 @@ from hcedge.inference.score_table import score_memes
 from hcedge.inputs.preprocessing import Preprocessor
 
 _route = {"batch_size": BATCH_SIZE}
+_LONE_PRACTICE_MEMES = 6
 
 
 def prepare(model, bundle, data, folder, names, memes, reference):
-    """Convert the towers for the peers, and give the reference's scores. PyTorch's memory goes with this process."""
+    """Convert the towers for the peers, and return the reference's results. PyTorch's memory ends with this process."""
     from benchmarks.race.converting import Converter
     from hcedge_export import load_model
 
@@ -29,11 +31,11 @@ def prepare(model, bundle, data, folder, names, memes, reference):
         if reference
         else score_memes(loaded.reference(), memes, len(memes))
     )
-    return run.scores, (loaded.backbone.spec.mean, loaded.backbone.spec.std)
+    return run, (loaded.backbone.spec.mean, loaded.backbone.spec.std)
 
 
 def load(name, bundle, folder, pixel_statistics, pairs):
-    """Gives the peak memory at batch 1."""
+    """Load a route, and return its peak memory at batch 1."""
     if name in PEERS:
         index = Bundle.read(bundle)
         peer = Peer(
@@ -44,7 +46,8 @@ def load(name, bundle, folder, pixel_statistics, pairs):
             pixel_statistics,
             usable_cores(),
         )
-        preprocessor = Preprocessor(index.preprocessing, index.load_tokenizer(bundle), Limits())
+        kind = RapidOcrFirst if name == STOCK_ROUTE else Preprocessor
+        preprocessor = kind(index.preprocessing, index.load_tokenizer(bundle), Limits())
         _route["predictor"] = Predictor(name, preprocessor, peer, index.outputs)
     else:
         _route["predictor"] = Classifier(bundle, "cpu", name.split()[1].lower())
@@ -53,30 +56,45 @@ def load(name, bundle, folder, pixel_statistics, pairs):
 
 
 def tune(pairs, batch_sizes):
-    """Give a peer its fastest bulk setting. hcedge keeps its defaults."""
-    backend, seconds = _route["predictor"].backend, {}
-    if isinstance(backend, Peer):
-        for setting in ((workers, size) for workers in {1, usable_cores()} for size in batch_sizes):
-            backend.workers, _route["batch_size"] = setting
-            in_bulk(pairs[: setting[0] * setting[1]])
-            seconds[setting] = in_bulk(pairs)[0]
-        backend.workers, _route["batch_size"] = min(seconds, key=seconds.get)
-    in_bulk(pairs)
-    return f"{backend.workers} x {_route['batch_size']}"
+    """Give a peer its fastest settings, at batch 1 and in bulk. hcedge keeps its defaults."""
+    backend = _route["predictor"].backend
+    if not isinstance(backend, Peer):
+        in_bulk(pairs)
+        return f"{backend.workers} x {BATCH_SIZE}"
+    alone, bulk = {}, {}
+    for workers in {1, usable_cores()}:  # With several workers, a lone call runs its text tower beside the decoding.
+        _route["lone_workers"] = _route["bulk_workers"] = workers
+        alone[workers] = sum(singly(pairs[:_LONE_PRACTICE_MEMES]))
+        for size in batch_sizes:
+            _route["batch_size"] = size
+            in_bulk(pairs[: workers * size])
+            bulk[workers, size] = in_bulk(pairs)[0]
+    _route["lone_workers"] = min(alone, key=alone.get)
+    _route["bulk_workers"], _route["batch_size"] = min(bulk, key=bulk.get)
+    return f"{_route['bulk_workers']} x {_route['batch_size']}"
 
 
 def singly(pairs):
-    """The seconds of each meme, after one to wake the caches."""
-    seconds = []
+    """Return the seconds that each meme takes, after one more that wakes the caches."""
+    predictor, seconds = _with_workers("lone_workers"), []
     for pair in (pairs[-1], *pairs):
         start = time.perf_counter()
-        _route["predictor"].predict(*pair)
+        predictor.infer_batch([pair])
         seconds.append(time.perf_counter() - start)
     return seconds[1:]
 
 
 def in_bulk(pairs):
-    start = time.perf_counter()
-    results = _route["predictor"].predict_many(pairs, batch_size=_route["batch_size"])
-    scores = [list(result.scores.values()) for result in results]
-    return time.perf_counter() - start, scores
+    """Return the seconds, each meme's scores (NaN if it was refused), and the captions that OCR read."""
+    predictor, start = _with_workers("bulk_workers"), time.perf_counter()
+    results = list(predictor.predict_many(pairs, batch_size=_route["batch_size"]))
+    seconds, refused = time.perf_counter() - start, [math.nan] * len(predictor.outputs)
+    scores = [refused if result.error else list(result.scores.values()) for result in results]
+    return seconds, scores, ["" if result.error else result.text or "" for result in results]
+
+
+def _with_workers(setting):
+    predictor = _route["predictor"]
+    if setting in _route:
+        predictor.backend.workers = _route[setting]
+    return predictor

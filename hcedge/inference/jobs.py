@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,13 +23,23 @@ class Inference:
     features: Features | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class Job:
     """One meme on its way to a result."""
 
     meme: Meme
     future: Future[Inference] = field(default_factory=Future)
     started: bool = False
+
+    def drop_meme_on_cancel(self) -> None:
+        """Free the image as soon as the job is cancelled, though the job stays queued until a thread reaches it."""
+        this = weakref.ref(self)  # A cycle would keep every finished job's image until the next garbage collection.
+
+        def drop(future: Future[Inference]) -> None:
+            if future.cancelled() and (job := this()):
+                job.meme = (b"", "")
+
+        self.future.add_done_callback(drop)
 
     def start(self) -> bool:
         """Make the job uncancellable. Returns False if its caller has cancelled it already."""

@@ -93,7 +93,9 @@ class Predictor:
 
         The image must not change until the future is done. The queue has no bound: see `capacity`.
         """
-        self._queue().put([job := Job((image, caption))])
+        job = Job((image, caption))
+        job.drop_meme_on_cancel()
+        self._queue().put([job])
         return job.future
 
     def infer_batch(self, batch: Sequence[Meme]) -> list[Inference]:

@@ -33,3 +33,13 @@ def test_a_regression_against_a_saved_run_exits_with_1(cli, bundle, manifest, tm
 def test_bench_never_times_failures(cli, bundle, memes, write_manifest):
     manifest = write_manifest([replace(memes[0], image=__file__)])
     assert "not a readable image" in cli("bench", bundle, *QUICK, "--data", manifest, status=2).stderr
+
+
+def test_bench_times_uploads_with_no_caption(cli, bundle, memes, write_manifest):
+    pytest.importorskip("rapidocr")
+    manifest = write_manifest([{"id": 1, "img": memes[0].image}])
+    command = ("bench", bundle, *QUICK, "--precision", "int8", "--threads", 1, "--data", manifest, "--json")
+    (timing,) = json.loads(cli(*command).stdout)["timings"]
+    assert timing["latency_ms"]["p50, no caption"] > 0
+    assert timing["stage_ms"]["decode and OCR"] > 0
+    assert timing["memes_per_second"]["batch 8, threads 1, no caption"] > 0

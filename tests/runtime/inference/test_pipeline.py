@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
@@ -153,14 +154,15 @@ def test_the_loop_outlives_a_failure_of_the_device(predictor, pairs, reference_s
     assert predictor.submit(*pairs[0]).result().prediction.score == pytest.approx(reference_scores[0], abs=1e-4)
 
 
-def test_a_job_that_is_cancelled_while_it_waits_never_runs(fp32, pairs):
+def test_a_job_that_is_cancelled_while_it_waits_frees_its_image_and_never_runs(fp32, pairs):
     predictor = on_device(fp32, None)
     predictor.backend.workers = 1
     predictor.backend.go.clear()
     running = predictor.submit(*pairs[0])
     assert predictor.backend.entered.wait(60)
-    cancelled, last = predictor.submit(*pairs[1]), predictor.submit(*pairs[2])
-    assert (running.cancel(), cancelled.cancel()) == (False, True)
+    image = np.zeros((9, 9, 3), np.uint8)
+    cancelled, last, image = predictor.submit(image, "tea"), predictor.submit(*pairs[2]), weakref.ref(image)
+    assert (running.cancel(), cancelled.cancel(), image()) == (False, True, None)
     predictor.backend.go.set()
     last.result()
     assert sum(rows for name, rows in predictor.backend.runs if name == "image") == 2
