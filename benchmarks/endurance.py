@@ -1,4 +1,4 @@
-"""Memory and time of `hcedge predict` on a mixed manifest and on one ten times longer, and how soon it refuses.
+"""Measure the memory and time of `hcedge predict` on a short and a long manifest, and how soon it refuses a meme.
 
     python benchmarks/endurance.py BUNDLE DATA
 
@@ -35,7 +35,7 @@ def write_mix(path, data, rows):
 
 
 def watch(bundle, manifest):
-    """Seconds, and resident megabytes twice a second."""
+    """Run `hcedge predict`, and return its seconds and its resident megabytes, sampled twice a second."""
     start, samples = time.perf_counter(), []
     process = psutil.Popen([sys.executable, "-m", "hcedge", "-q", "predict", bundle, manifest, "-o", f"{manifest}.out"])
     while process.poll() is None:
@@ -45,7 +45,7 @@ def watch(bundle, manifest):
 
 
 def oversized(folder):
-    """Each input past a limit, by name."""
+    """Write a meme past each limit, and return them by name."""
 
     def gif(name, size, count):
         Image.new("P", size).save(folder / name)
@@ -58,7 +58,17 @@ def oversized(folder):
         file.truncate(5 * 10**9)
     Image.new("1", (12_000, 12_000)).save(folder / "wide.png")
     Image.new("1", (40_000, 40_000)).save(folder / "vast.png")
+    Image.new("1", (70_000_000, 1)).save(folder / "row.png")
+    Image.new("1", (1, 10_000_000)).save(folder / "column.png")
+    Image.new("L", (9000, 9000)).save(folder / "scans.jpg", progressive=True)
+    jpeg = (folder / "scans.jpg").read_bytes()
+    (folder / "scans.jpg").write_bytes(jpeg[:-2] + jpeg[jpeg.rindex(b"\xff\xda") : -2] * 600 + jpeg[-2:])
+    (folder / "pieces.jpg").write_bytes(jpeg[:20] + bytes(50_000_000) + jpeg[20:])
     return {
+        "70,000,000 x 1 pixels": (folder / "row.png", ""),
+        "1 x 10,000,000 pixels": (folder / "column.png", ""),
+        "606 scans of 81 megapixels": (folder / "scans.jpg", ""),
+        "50 MB of padding in a JPEG's header": (folder / "pieces.jpg", ""),
         "a 5 GB file": (folder / "large.png", ""),
         "144 megapixels": (folder / "wide.png", ""),
         "1,600 megapixels": (folder / "vast.png", ""),
@@ -84,7 +94,7 @@ def refusals(bundle, inputs):
 @click.command(help=__doc__)
 @click.argument("bundle")
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
-@click.option("--rows", default=20_000, show_default=True, help="Of the longer manifest. 0 times only the refusals.")
+@click.option("--rows", default=20_000, show_default=True, help="The longer manifest's rows. 0 skips both.")
 def main(bundle, data, rows):
     with tempfile.TemporaryDirectory() as scratch:
         table = [("memes", "time", "peak MB in each fifth of the run")]

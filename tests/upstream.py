@@ -94,9 +94,9 @@ class Upstream(nn.Module):
         return path
 
     @torch.no_grad()
-    def scores(self, memes, output="output", column=0):
+    def scores(self, memes, output="output", column=0, image_size=224):
         size = self.image_encoder.config.image_size
-        pictures = [Image.open(meme.image).convert("RGB").resize((size, size)) for meme in memes]
+        pictures = [Image.open(meme.image).convert("RGB").resize((image_size,) * 2) for meme in memes]
         processor = CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size)
         ids = SimpleTokenizer()([meme.caption for meme in memes])
         image = self.image_map(self.image_encoder(**processor(images=pictures, return_tensors="pt")).pooler_output)

@@ -1,10 +1,11 @@
 """Reading a checkpoint of the original Hate-CLIPper code, which holds weights and no hyperparameters."""
 
+import argparse
 import pickle
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Literal, get_args
 
 import msgspec
@@ -17,7 +18,12 @@ from hcedge_export.model.head import Fusion, Head, HeadShape, fused_width
 from hcedge_export.model.reference import Model, default_preprocessing
 from hcedge_export.model.upstream_towers import Weights, read_towers
 
-# Training-time extras that no served score reads: the unimodal heads, and the "super" head over all logits.
+_DEFAULT_IMAGE_SIZE = 224
+# Lightning saves the command line's arguments with the weights. Building these classes only stores values.
+_PLAIN_CLASSES = (argparse.Namespace, PosixPath)
+_COMPILED_PREFIX = "_orig_mod."  # torch.compile puts it in the names of a compiled module's weights.
+
+# The unimodal heads and the "super" head over all logits only help training. No served score reads them.
 _SIDE_HEADS = re.compile(r"((pre_)?output_(image|text)|output_super)(\.\d+)?\.(weight|bias)")
 
 # The order of upstream's fine-grained heads. None is "no category" or "no attack", which the others already tell.
@@ -59,7 +65,7 @@ _CAPTION_MODES = {
 
 @dataclass(frozen=True)
 class Assumptions:
-    """What a checkpoint's shapes cannot settle. None takes upstream's default."""
+    """The settings that a checkpoint's shapes cannot tell. None stands for upstream's default."""
 
     fusion: Fusion | None = None
     activation: Literal["quick_gelu", "gelu"] | None = None
@@ -67,9 +73,11 @@ class Assumptions:
     repair_captions: bool | None = None
     image_heads: int | None = None
     text_heads: int | None = None
+    image_size: int | None = None
 
 
 def read_checkpoint(path: Path, assumptions: Assumptions) -> Model:
+    """Build a model from a checkpoint. Its notes record each setting that was assumed or stated."""
     caption_mode = assumptions.caption_mode or "none"
     if caption_mode not in _CAPTION_MODES:
         raise ModelError(f"caption mode {caption_mode} needs a second caption. hcedge runs {', '.join(_CAPTION_MODES)}")
@@ -82,6 +90,8 @@ def read_checkpoint(path: Path, assumptions: Assumptions) -> Model:
         raise ModelError(f"{path}: the projections do not fit the encoders' widths")
     if unknown := [name for name in weights.unread if not _SIDE_HEADS.fullmatch(name)]:
         raise ModelError(f"{path} has weights that hcedge does not know, and that may change the score: {unknown[:8]}")
+
+    image_size = assumptions.image_size or _DEFAULT_IMAGE_SIZE
 
     def note(given: object, statement: str, option: str) -> str:
         return f"{'Assumed' if given is None else 'Stated'}: {statement} ({option})."
@@ -99,6 +109,7 @@ def read_checkpoint(path: Path, assumptions: Assumptions) -> Model:
             f"captions were {'' if repair else 'not '}repaired with ftfy, which transformers 4 does and 5 does not",
             "--repair-captions, --no-repair-captions",
         ),
+        note(assumptions.image_size, f"images were first resized to {image_size} pixels", "--image-size"),
         note(assumptions.image_heads, f"{vision.width // vision.head_width} image attention heads", "--image-heads"),
         note(assumptions.text_heads, f"{text.heads} text attention heads", "--text-heads"),
     ]
@@ -108,24 +119,30 @@ def read_checkpoint(path: Path, assumptions: Assumptions) -> Model:
         notes.append("Assumed: the outputs are in the order of upstream's data sets.")
     if side_heads := sorted({name.split(".")[0] for name in weights.unread}):
         notes.append(f"Left out, because the score does not use them: {', '.join(side_heads)}.")
-    preprocessing = msgspec.structs.replace(default_preprocessing(backbone), repair_captions=repair)
+    preprocessing = msgspec.structs.replace(
+        default_preprocessing(backbone),
+        repair_captions=repair,
+        unescape_html=False,
+        first_size=None if image_size == vision.image_size else image_size,
+    )
     return Model(backbone, head, preprocessing, outputs, tuple(notes))
 
 
 def _load(path: Path) -> dict[str, Tensor]:
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with torch.serialization.safe_globals(list(_PLAIN_CLASSES)):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"{path} holds Python objects besides weights, and loading those could run code. "
             "If you trust it, load it yourself and save only {'state_dict': ...}"
         ) from error
-    except Exception as error:  # torch raises many types on a foreign or cut-off file
+    except Exception as error:  # PyTorch raises many types on a foreign or truncated file.
         raise ModelError(f"{path} is not a whole PyTorch checkpoint, nor a model folder") from error
     weights = checkpoint.get("state_dict", checkpoint) if isinstance(checkpoint, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
-        raise ModelError(f"{path} has no state_dict, so it is no Hate-CLIPper checkpoint")
-    return {str(name): weight for name, weight in weights.items()}
+        raise ModelError(f"{path} has no state_dict, so it is not a Hate-CLIPper checkpoint")
+    return {str(name).replace(_COMPILED_PREFIX, ""): weight for name, weight in weights.items()}
 
 
 def _read_head(weights: Weights, stated_fusion: str | None) -> tuple[Head, tuple[Output, ...]]:
@@ -141,7 +158,7 @@ def _read_head(weights: Weights, stated_fusion: str | None) -> tuple[Head, tuple
     if fusion == "cmaf":
         layers |= {"query": weights.linear("gen_query"), "key": weights.linear("gen_key")}
     state = {f"{name}.{part}": layer[i] for name, layer in layers.items() for i, part in enumerate(("weight", "bias"))}
-    with torch.device("meta"):  # the checkpoint's own memory-mapped tensors become the weights
+    with torch.device("meta"):  # The checkpoint's own memory-mapped tensors become the weights.
         head = Head(HeadShape(fusion, image, text, classifier[1:-1], len(outputs)))
     try:
         head.load_state_dict(state, assign=True)
@@ -169,14 +186,14 @@ def _read_outputs(weights: Weights) -> tuple[tuple[Tensor, Tensor], tuple[Output
 def _projection(weights: Weights, name: str) -> Iterator[tuple[Tensor, Tensor]]:
     if f"{name}.0.bias" in weights.unread:
         yield from _sequence(weights, name, first=0)
-    else:  # use_pretrained_map: CLIP's own projection, which has no bias, then a ReLU and a layer
+    else:  # With use_pretrained_map, CLIP's own projection, which has no bias, is followed by a ReLU and a layer.
         clip_projection = weights.take(f"{name}.0.weight")
         yield clip_projection, torch.zeros(len(clip_projection))
         yield weights.linear(f"{name}.2")
 
 
 def _sequence(weights: Weights, name: str, first: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Upstream's linear layers stand three apart, with a ReLU and a dropout between."""
+    """Yield the linear layers of an `nn.Sequential`. They stand three apart, with a ReLU and a dropout between."""
     while f"{name}.{first}.weight" in weights.unread:
         yield weights.linear(f"{name}.{first}")
         first += 3

@@ -1,4 +1,4 @@
-"""From transformers' CLIP weight names, as upstream checkpoints hold them, to open_clip towers."""
+"""Building open_clip towers from an upstream checkpoint, whose weights have transformers' names."""
 
 from dataclasses import dataclass
 from math import isqrt
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hcedge_export.errors import ModelError
-from hcedge_export.model.backbone import Backbone, BackboneSpec, assemble_backbone, read_architecture
+from hcedge_export.model.architecture import read_architecture
+from hcedge_export.model.backbone import Backbone, BackboneSpec, assemble_backbone
 
 _NAMES = {
     "visual.class_embedding": "image_encoder.embeddings.class_embedding",
@@ -42,7 +43,7 @@ class Weights:
 
     def take(self, name: str) -> Tensor:
         if name not in self.unread:
-            raise ModelError(f"{self.path} has no {name}, so it is no whole Hate-CLIPper checkpoint")
+            raise ModelError(f"{self.path} has no {name}, so it is not a whole Hate-CLIPper checkpoint")
         weight = self.unread.pop(name).float()
         if not weight.sum().isfinite():
             raise ModelError(f"{self.path}: {name} holds NaN or infinity, so its training diverged")
@@ -85,8 +86,8 @@ def read_towers(weights: Weights, quick_gelu: bool, image_heads: int | None, tex
 
 
 def _read_blocks(weights: Weights, encoder: str, transformer: str, state: dict[str, Tensor]) -> dict[str, float]:
-    """Move one encoder's blocks into `state`, and give their shape."""
-    weights.unread.pop(f"{encoder}.embeddings.position_ids", None)  # 0, 1, 2 ..., saved by older transformers
+    """Move one encoder's blocks into `state`, and return their shape."""
+    weights.unread.pop(f"{encoder}.embeddings.position_ids", None)  # Older transformers saved this plain range.
     layers = 0
     while not layers or f"{encoder}.encoder.layers.{layers}.mlp.fc1.weight" in weights.unread:
         source, block = f"{encoder}.encoder.layers.{layers}", f"{transformer}.resblocks.{layers}"
@@ -97,7 +98,7 @@ def _read_blocks(weights: Weights, encoder: str, transformer: str, state: dict[s
             state[f"{block}.attn.in_proj_{part}"] = torch.cat(qkv)
         layers += 1
     hidden, width = state[f"{block}.mlp.c_fc.weight"].shape
-    ratio = (hidden + 0.5) / width if hidden % width else hidden / width  # open_clip rounds width * ratio down
+    ratio = (hidden + 0.5) / width if hidden % width else hidden / width  # open_clip rounds width * ratio down.
     return {"width": width, "layers": layers, "mlp_ratio": ratio}
 
 

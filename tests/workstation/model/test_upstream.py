@@ -1,3 +1,4 @@
+import argparse
 import json
 from dataclasses import replace
 
@@ -107,10 +108,33 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    torch.save({"state_dict": {}, "callbacks": Payload()}, tmp_path / "model.ckpt")
+    torch.save({"state_dict": {}, "hyper_parameters": argparse.Namespace(callbacks=Payload())}, tmp_path / "model.ckpt")
     with pytest.raises(ModelError, match="could run code"):
         load_model(tmp_path / "model.ckpt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_compiled_model_with_its_arguments_is_read(tmp_path, memes):
+    upstream = Upstream()
+    weights = {
+        "_orig_mod." + name.replace("_encoder.", "_encoder._orig_mod."): weight
+        for name, weight in upstream.state_dict().items()
+    }
+    arguments = argparse.Namespace(lr=1e-4, gpus=[0], data=tmp_path)
+    torch.save({"state_dict": weights, "hyper_parameters": {"args": arguments}}, tmp_path / "model.ckpt")
+    result = load_model(tmp_path / "model.ckpt").reference().predict(memes[0].image, memes[0].caption)
+    assert result.score == pytest.approx(upstream.scores(memes[:1])[0], abs=1e-5)
+
+
+def test_upstreams_own_resize_and_entities_are_followed(tmp_path, memes):
+    upstream = Upstream()
+    reference = load_model(upstream.save(tmp_path / "model.ckpt"), Assumptions(image_size=7)).reference()
+    scores = [reference.predict(meme.image, meme.caption).score for meme in memes[:4]]
+    assert scores == pytest.approx(upstream.scores(memes[:4], image_size=7), abs=1e-5)
+    assert scores != pytest.approx(upstream.scores(memes[:4]), abs=1e-4)
+    windows = reference.preprocessor.windows
+    assert windows("tea&not cake") == windows("tea & not cake")
+    assert windows("tea &amp; cake") == windows("tea & cake")
 
 
 def test_a_cut_off_checkpoint_is_refused(tmp_path):
