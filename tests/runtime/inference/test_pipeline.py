@@ -1,5 +1,6 @@
 """The scoring loop, on the CPU's own path and on a GPU's. The GPU here is the CPU with a largest batch."""
 
+import importlib
 import io
 import itertools
 import os
@@ -20,6 +21,7 @@ from PIL import Image
 from hcedge import Classifier, DeviceError, InferenceError
 from hcedge.backends import Backend
 from hcedge.inference.predictor import Predictor
+from hcedge.inference.towers import encode_windows
 from hcedge.inputs.preprocessing import Preprocessor
 
 LARGEST_BATCH = 16
@@ -207,23 +209,49 @@ def test_closing_among_many_threads_gives_results_or_says_closed(bundle, pairs):
         assert set(pool.map(call, pairs * 3)) == {None, "this classifier is closed"}
 
 
-FRAGILE = """
+PREPROCESSORS = '''
 import os, signal
+from dataclasses import replace
+from hcedge.inference.towers import encode_windows
 from hcedge.inputs.preprocessing import Preprocessor
+
+class Reading(Preprocessor):
+    """As OCR does, this gets a missing caption from a graph on the backend."""
+
+    def prepare(self, image, caption):
+        features = encode_windows(self.backend, self.windows("tea"))
+        return replace(super().prepare(image, "tea"), ocr_text=f"{os.getpid()} {features.sum()}")
 
 class Fragile(Preprocessor):
     def prepare(self, image, caption):
         if caption == "fatal":
             os.kill(os.getpid(), signal.SIGKILL)
         return super().prepare(image, caption)
-"""
+'''
 
 
-def test_a_decoders_death_is_the_error_of_one_row(fp32, pairs, reference_scores, tmp_path, monkeypatch):
-    (tmp_path / "fragile.py").write_text(FRAGILE)
+@pytest.fixture
+def preprocessors(tmp_path, monkeypatch):
+    """A module that the decoders can import too."""
+    (tmp_path / "preprocessors.py").write_text(PREPROCESSORS)
     monkeypatch.syspath_prepend(tmp_path)
+    return importlib.import_module("preprocessors")
+
+
+def test_a_decoder_runs_ocr_graphs_on_the_main_backend(fp32, pairs, preprocessors):
+    expected = encode_windows(fp32.backend, fp32.preprocessor.windows("tea")).sum()
+    with on_device(fp32, kind=preprocessors.Reading) as predictor:
+        predictor.backend.workers = 1
+        for result in predictor.predict_many((image, None) for image, _ in pairs[:12]):
+            process, found = result.text.split()
+            assert (int(process) != os.getpid(), float(found)) == (True, pytest.approx(expected, abs=1e-3))
+        predictor.backend.failure = InferenceError("the detector failed")
+        assert predictor.submit(pairs[0][0]).result().prediction.error == "the detector failed"
+
+
+def test_a_decoders_death_is_the_error_of_one_row(fp32, pairs, reference_scores, preprocessors):
     before = decoders()
-    with on_device(fp32, kind=__import__("fragile").Fragile) as predictor:
+    with on_device(fp32, kind=preprocessors.Fragile) as predictor:
         results = list(predictor.predict_many([*pairs[:5], (pairs[0][0], "fatal"), *pairs[5:]]))
         assert isinstance(results.pop(5).cause, InferenceError)
         assert [result.score for result in results] == pytest.approx(reference_scores, abs=1e-4)
