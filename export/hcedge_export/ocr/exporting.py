@@ -3,12 +3,12 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import onnx_ir as ir
 
-from hcedge.arrays import Array, Pixels
+from hcedge.arrays import Array, Floats, Pixels
 from hcedge.bundle.graphs import GraphFile
 from hcedge.bundle.index import Precision, Target
 from hcedge.bundle.ocr import DETECTOR, RECOGNISER, OcrSettings
@@ -82,10 +82,14 @@ class OcrExport:
     def probes(self) -> dict[str, dict[str, Array]]:
         """For each graph, a batch of one input and the full-precision reader's output for it."""
         run, probes = StockNetworks(self.threads, self.scripts), {}
+
+        def output(name: str, pixels: Pixels) -> Floats:
+            return run(name, [pixels])[0]
+
         for name, height in self._heights.items():
-            pixels = probe_line(height) if height else probe_tile()
+            pixels = probe_line(height, partial(output, name)) if height else probe_tile()
             row = networks.in_steps(pixels) if height else pixels
-            probes[name] = {INPUT: row[None], OUTPUT: run(name, [pixels])[0][None]}
+            probes[name] = {INPUT: row[None], OUTPUT: output(name, pixels)[None]}
         return probes
 
     @property

@@ -3,7 +3,7 @@
 import random
 import string
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -21,6 +21,7 @@ from hcedge.inputs.ocr.networks import STEP
 _MEMES, _DRAWN_PAGES = 32, 4
 _MOST_SAMPLES = 160
 _PAGE_SIZE = 320
+_PROBE_CANDIDATES, _PROBE_STEPS = 12, 16
 
 
 def collect_samples(memes: Iterable[images.ImageSource], threads: int | None) -> dict[str, list[Pixels]]:
@@ -65,6 +66,14 @@ def probe_tile() -> Pixels:
     return np.maximum(np.asarray(drawn_page(0).crop((0, 0, 256, 128))), 1)
 
 
-def probe_line(height: int) -> Pixels:
-    """A blank line. Where there are letters, rounding can move one by a step, which no tolerance could allow for."""
-    return np.full((height, 16 * STEP, 3), 255, np.uint8)
+def probe_line(height: int, read: Callable[[Pixels], Floats]) -> Pixels:
+    """Return the drawn line on which the recogniser's least certain step is the most certain.
+
+    At an uncertain step, rounding alone can move a letter to the next step, and no tolerance could allow for that.
+    """
+    lines = []
+    for word in _random_words(random.Random(0), _PROBE_CANDIDATES):
+        line = Image.new("RGB", (_PROBE_STEPS * STEP, height), "white")
+        ImageDraw.Draw(line).text((STEP, height // 8), word, (1, 1, 1), ImageFont.load_default(height * 2 // 3))
+        lines.append(np.asarray(line))
+    return max(lines, key=lambda line: read(line)[:, 1].min())

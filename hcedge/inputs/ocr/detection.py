@@ -48,11 +48,25 @@ def find_lines(page: Page, run: RunGraph, quarters: int = 0, zoom: float = 1.0) 
     hints = [box for box in faint if box.thickness < reliable] + find_small_print(page, reliable)
     regions = group_into_regions(page, small + _outside(hints, large))
     passes = [(region.turned(quarters), min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
-    wanted = sum(region.area * fine_scale**2 for region, fine_scale in passes)
-    thrift = math.sqrt(_FINE_PIXELS / max(wanted, _FINE_PIXELS))
-    for finer, _ in _detect(page, [(region, fine_scale * thrift) for region, fine_scale in passes], run):
+    for finer, _ in _detect(page, list(_within_budget(passes)), run):
         large = _merge(large, finer)
     return large + _outside(small, large)
+
+
+def _within_budget(passes: Sequence[tuple[Box, float]]) -> Iterator[tuple[Box, float]]:
+    """Lower the scales as far as print stays detectable, and then cut the passes short.
+
+    Print that fills the whole budget is far more than a caption may hold, so the frame is then refused anyway.
+    """
+    wanted = sum(region.area * scale**2 for region, scale in passes)
+    shrink = max(math.sqrt(_FINE_PIXELS / max(wanted, _FINE_PIXELS)), _RELIABLE_HEIGHT / _FINE_HEIGHT)
+    left = float(_FINE_PIXELS)
+    for region, scale in passes:
+        pixels = region.area * (scale * shrink) ** 2
+        side = math.sqrt(min(left / pixels, 1))
+        yield Box(region.origin, region.across * side, region.down * side), scale * shrink
+        if (left := left - pixels) < 1:
+            return
 
 
 def _outside(boxes: Sequence[Box], others: Sequence[Box]) -> list[Box]:

@@ -17,6 +17,7 @@ _BACKDROPS = np.array(list(itertools.product((128, 255, 0), repeat=3)))  # mid-g
 _VISIBLE_CONTRAST = 64  # levels of the channel that differs most
 _OUTLINE_SAMPLES = 20_000
 _HALVE_FROM = 1.8  # bilinear sampling skips pixels when it shrinks by more than this
+_WARP_SIDE = 32_000  # warpAffine addresses pixels with 16 bits, so it is given only the part under a box
 
 
 class Page:
@@ -39,11 +40,10 @@ class Page:
 
     def cut(self, box: Box, width: int, height: int) -> Pixels:
         """The box's content, upright and scaled to [height, width, 3]."""
-        shrink = min(box.width / width, box.height / height)
-        halvings = max(math.floor(math.log2(shrink / _HALVE_FROM)) + 1, 0)
+        excess = max(min(box.width / width, box.height / height) / _HALVE_FROM, (box.width + box.height) / _WARP_SIDE)
+        halvings = max(math.floor(math.log2(excess)) + 1, 0)
         across, down = box.across / width / 2**halvings, box.down / height / 2**halvings
         first_pixel = box.origin / 2**halvings + (across + down) / 2 - 0.5  # OpenCV counts from a pixel's centre
-        # warpAffine cannot address an image with a side of 32,768, so it is given only the part under the box.
         level = self.level(halvings)
         last = np.array(level.shape[1::-1]) - 1
         left, top = np.clip(box.corners.min(axis=0) / 2**halvings - 1, 0, last).astype(int)

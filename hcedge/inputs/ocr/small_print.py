@@ -1,7 +1,6 @@
 """Guessing where a frame has print that is too small for the coarse pass, at a fraction of the detector's cost."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 import cv2
@@ -24,7 +23,7 @@ _MOST_GUESSES = 2000
 
 _REACH = (3.0, 1.0)  # how far a region extends along and above its lines, in their heights
 _GRID_CELLS = 256**2
-_MOST_REGIONS = 64
+_MOST_REGIONS = 256
 
 
 def find_small_print(page: Page, below_height: float) -> list[Box]:
@@ -62,7 +61,7 @@ def _looks_printed(grey: Pixels, contrast: Pixels, top: int, height: int) -> boo
 
 
 def group_into_regions(page: Page, boxes: Sequence[Box]) -> list[tuple[Box, float]]:
-    """Upright regions that hold neighbouring boxes with room around them, each with its usual height of print."""
+    """Return upright regions around neighbouring boxes, each with its usual height of print. The fullest is first."""
     if not boxes:
         return []
     cell = max(math.sqrt(page.width * page.height / _GRID_CELLS), 1)
@@ -74,11 +73,7 @@ def group_into_regions(page: Page, boxes: Sequence[Box]) -> list[tuple[Box, floa
         grid[top : bottom + 1, left : right + 1] = 1
     contours, _ = cv2.findContours(grid, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     regions = [Box.upright(*(value * cell for value in cv2.boundingRect(contour))) for contour in contours]
-    if len(regions) > _MOST_REGIONS:
-        regions = [Box.upright(0, 0, page.width, page.height)]
-    thickness = np.array([box.thickness for box in boxes])
-    return [
-        (region, float(statistics.median(thickness[inside > 0])))
-        for region, inside in zip(regions, shares_inside(boxes, regions).T, strict=True)
-        if inside.any()
-    ]
+    inside = shares_inside(boxes, regions).T
+    thickness, areas = np.array([(box.thickness, box.area) for box in boxes]).T
+    fullest = np.argsort(-inside @ (areas / thickness**2), kind="stable")[:_MOST_REGIONS]
+    return [(regions[i], float(np.median(thickness[inside[i] > 0]))) for i in fullest if inside[i].any()]

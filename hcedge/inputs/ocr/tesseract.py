@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from hcedge.arrays import Pixels
-from hcedge.errors import InferenceError, UnavailableError
+from hcedge.errors import InferenceError
 from hcedge.inputs.ocr.boxes import Box
 from hcedge.inputs.ocr.lines import Line
 from hcedge.inputs.ocr.page import Page
@@ -30,10 +30,10 @@ _SINGLE_LINE = "7"  # a page segmentation mode
 _DIRECTION_MARKS = dict.fromkeys(map(ord, "\u200e\u200f"))
 
 
-def tesseract_program() -> str:
+def _program() -> str:
     if program := shutil.which("tesseract"):
         return program
-    raise UnavailableError("reading this script needs the program `tesseract`: run `apt install tesseract-ocr`")
+    raise InferenceError("this OCR script needs the program `tesseract`: run `apt install tesseract-ocr`")
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class TesseractRecogniser:
             options += ["-c", "tessedit_create_tsv=1", "-c", "tessedit_do_invert=0"]
             try:
                 table = subprocess.run(
-                    [tesseract_program(), "stdin", "stdout", *options],
+                    [_program(), "stdin", "stdout", *options],
                     input=pages.getvalue(),
                     capture_output=True,
                     check=True,

@@ -1,0 +1,112 @@
+"""What the full-precision reader makes of drawn images."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+from hcedge.bundle.ocr import DETECTOR, RECOGNISER
+from hcedge.errors import InputError, UnreadTextError
+from hcedge.inputs.limits import Limits
+from hcedge.inputs.ocr import full_precision_reader
+from tests.lettering import ARABIC, RUSSIAN, foreign, lettered, plain
+
+pytest.importorskip("rapidocr")
+
+WORDS = ["apple", "bread", "candle", "daisy", "engine", "forest", "garden", "honey"]
+MEME = lettered(((20, 20), "when the tea is ready"), ((20, 320), "and the cake is gone"))
+
+
+@pytest.fixture
+def calls():
+    """The name of the graph for each image that the reader has run."""
+    return []
+
+
+@pytest.fixture
+def read(calls):
+    reader = full_precision_reader(1)
+
+    def run(graph, images):
+        calls.extend([graph] * len(images))
+        return reader.run(graph, images)
+
+    return lambda *frames, **limits: plain(replace(reader, run=run).read(frames, Limits(**limits)))
+
+
+def test_large_lettering_takes_one_pass_and_one_reading_of_each_line(read, calls):
+    assert read(MEME) == "when the tea is ready and the cake is gone"
+    assert calls == [DETECTOR, RECOGNISER, RECOGNISER]
+
+
+def test_a_textured_picture_takes_one_pass(read, calls):
+    noise = np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)
+    assert (read(Image.fromarray(noise).resize((960, 720))), calls) == ("", [DETECTOR])
+
+
+@pytest.mark.parametrize("degrees", [90, 180, 270])
+def test_turned_text_is_read_in_its_own_order(read, degrees):
+    assert read(MEME.rotate(degrees, expand=True)) == "when the tea is ready and the cake is gone"
+
+
+@pytest.mark.parametrize(("size", "height"), [((3840, 2160), 16), ((1080, 9000), 22), ((900, 900), 12)])
+def test_small_print_is_read_on_a_large_frame(read, size, height):
+    generator = random.Random(height)
+    lines = [f"please bring the {word}" for word in WORDS[:4]]
+    placed = [((generator.randrange(40, 90), size[1] * row // 4 + 60), line) for row, line in enumerate(lines)]
+    assert read(lettered(*placed, size=size, height=height, ink="black", paper="white")) == " ".join(lines)
+
+
+def test_small_print_is_read_beside_large_lettering(read):
+    image = lettered(((20, 20), "GOOD MORNING"), size=(1200, 1200), height=130)
+    ImageDraw.Draw(image).text((600, 1100), "the kettle is on the stove", "white", ImageFont.load_default(15))
+    assert read(image) == "good morning the kettle is on the stove"
+
+
+def test_a_line_across_several_tiles_keeps_every_word(read):
+    line = " ".join(WORDS * 4)
+    assert read(lettered(((10, 300), line), size=(2400, 700), height=20, ink="black", paper="white")) == line
+
+
+def test_lettering_of_every_colour_shows_on_transparency(read):
+    image = Image.new("RGBA", (400, 400))
+    for row, (word, ink) in enumerate(zip(WORDS, ["white", "black", "grey", "red", "blue"], strict=False)):
+        ImageDraw.Draw(image).text((20, 20 + 70 * row), word, ink, ImageFont.load_default(44))
+    assert read(image) == " ".join(WORDS[:5])
+
+
+@pytest.mark.parametrize("lines", [RUSSIAN, ARABIC])
+def test_another_script_is_refused(read, lines):
+    with pytest.raises(UnreadTextError, match="--ocr-script"):
+        read(foreign(lines))
+
+
+def test_a_watermark_in_another_script_is_no_reason_to_refuse(read):
+    watermark = foreign(["ЖДУ ДРУЗЕЙ"], height=16).crop((20, 20, 160, 60))
+    for image, text in ((MEME.copy(), "when the tea is ready and the cake is gone"), (lettered(), "")):
+        image.paste(watermark, (480, 180))
+        assert read(image) == text
+
+
+@pytest.mark.parametrize("size", [(2400, 200), (6000, 6000)])
+def test_dense_text_is_refused_before_it_is_recognised(read, calls, size):
+    patch = lettered(((0, 0), "\n".join([" ".join(WORDS * 2)] * 10)), size=(600, 200), height=12, paper="black")
+    image = Image.fromarray(np.tile(patch, (size[1] // 200, size[0] // 600, 1)))
+    with pytest.raises(InputError, match="caption characters"):
+        read(image, caption_characters=2000)
+    assert set(calls) == {DETECTOR}
+    assert len(calls) < 30
+
+
+def test_a_line_that_stays_on_screen_is_recognised_once(read, calls):
+    frames = [lettered(((20, 20), "wait for it"), ((20, 300), word)) for word in WORDS[:3]]
+    assert read(*frames) == "wait for it apple bread candle"
+    assert calls.count(RECOGNISER) == 4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 700), (65_000, 3), (40, 40_000)])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_frame_of_any_shape_can_be_read(read, size, mode):
+    assert read(Image.new(mode, size)) == ""
