@@ -1,30 +1,36 @@
-"""ONNX Runtime, on the CPU or through its CUDA provider."""
+"""ONNX Runtime's sessions, and the backend that runs them on the CPU."""
 
 import copy
 import os
-import sys
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hcedge.backends import CLOSED, Backend, Batch
 from hcedge.bundle.graphs import GraphFile
-from hcedge.errors import BundleError, DeviceError, InferenceError, UnavailableError, install_command, needs_extra
-from hcedge.host.forks import abandon_on_fork, refuse_forked
+from hcedge.errors import BundleError, DeviceError, InferenceError, MissingExtraError, install_command, needs_extra
+from hcedge.host.forks import abandon_on_fork
 from hcedge.host.machine import cpu_name, usable_cores
 from hcedge.host.progress import log
 
 with needs_extra("cpu", "running a model"):
     import onnxruntime
 
+REMOVE_BOTH_WHEELS = "run `pip uninstall -y onnxruntime onnxruntime-gpu`"
+"""The two wheels share their files, so removing only one of them breaks the other."""
+
+if not hasattr(onnxruntime, "InferenceSession"):
+    raise MissingExtraError(
+        f"ONNX Runtime's files are missing, as happens when one of its two wheels is removed: {REMOVE_BOTH_WHEELS}, "
+        f"then {install_command('cpu')}, or use the extra gpu for its CUDA provider",
+        name="onnxruntime",
+    )
+
 ENGINE = f"ONNX Runtime {onnxruntime.__version__}"
 
-_CUDA = "CUDAExecutionProvider"
 _MOST_CALL_THREADS = 8  # On 16 cores, one meme took 19 ms with 16 threads and 16 ms with 8.
 
 
@@ -113,52 +119,6 @@ class CpuBackend(Backend):
         return open_session(path, threads, arena=not twin, save_memory=self.signatures[name].save_memory)
 
 
-class CudaBackend(Backend):
-    max_batch = 8
-
-    def __init__(self, graphs: Mapping[str, GraphFile], index: int) -> None:
-        self.hardware = f"GPU {index}, {ENGINE} with its CUDA provider"
-        self._index, self._process, self.workers = index, os.getpid(), usable_cores()
-        self.signatures = {name: graph.signature for name, graph in graphs.items()}
-        self._sessions = {name: _cuda_session(graph.path, index) for name, graph in graphs.items()}
-
-    def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
-        return {name: self._run(name, batch) for name, batch in batches.items()}
-
-    def close(self) -> None:
-        self._sessions = {}
-
-    def _run(self, graph: str, inputs: Batch) -> Batch:
-        refuse_forked(self._process)
-        session = self._sessions[graph]
-        binding = session.io_binding()  # one for each call, so that threads share nothing
-        try:
-            for name, array in inputs.items():
-                binding.bind_cpu_input(name, np.ascontiguousarray(array))
-            for name in self.signatures[graph].outputs:
-                binding.bind_output(name, "cuda", self._index)
-            session.run_with_iobinding(binding)
-            return dict(zip(self.signatures[graph].outputs, binding.copy_outputs_to_cpu(), strict=True))
-        except Exception as error:  # ONNX Runtime's errors share no base class
-            raise DeviceError(f"the CUDA provider failed: {error}. If memory ran out, lower batch_size") from error
-
-
-def require_cuda(index: int) -> None:
-    """The GPU wheel lists CUDA even where it cannot start, so only a real session tells."""
-    if _CUDA not in onnxruntime.get_available_providers():
-        raise UnavailableError(
-            f"this ONNX Runtime is the CPU build: uninstall onnxruntime, and {install_command('gpu')}"
-        )
-    from onnxruntime.datasets import get_example
-
-    with redirect_stdout(sys.stderr):  # it prints what it cannot find, and stdout is for results
-        onnxruntime.preload_dlls()
-    try:
-        _cuda_session(Path(get_example("sigmoid.onnx")), index)
-    except DeviceError as error:
-        raise UnavailableError(str(error)) from error
-
-
 def open_session(
     graph: Path,
     threads: int | None = None,
@@ -167,8 +127,11 @@ def open_session(
     arena: bool = True,
     save_memory: bool = False,
 ) -> Any:
-    """An arena keeps the largest buffers of every run side by side, which adds up over many workers."""
-    onnxruntime.disable_telemetry_events()  # for an application that loaded it before hcedge
+    """Load a graph. A GPU's provider is a pair of its name and its options.
+
+    An arena keeps the largest buffers of all concurrent runs, which adds up over many workers.
+    """
+    onnxruntime.disable_telemetry_events()  # An application may have imported it before hcedge.
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 3
@@ -184,18 +147,8 @@ def open_session(
         options.add_session_config_entry("session.disable_prepacking", str(int(gigabytes > 2)))
     try:
         session = onnxruntime.InferenceSession(str(graph), options, providers=[provider], enable_fallback=False)
-    except Exception as error:  # ONNX Runtime's errors share no base class
+    except Exception as error:  # ONNX Runtime's errors share no base class.
         kind = BundleError if isinstance(provider, str) else DeviceError
-        raise kind(f"{ENGINE} cannot load {graph}: {error}") from error
+        raise kind(f"{ENGINE} cannot load {graph.name}: {error}") from error
     abandon_on_fork(session)
-    return session
-
-
-def _cuda_session(graph: Path, index: int) -> Any:
-    session = open_session(graph, 1, (_CUDA, {"device_id": index, "use_tf32": 0}))
-    if _CUDA not in session.get_providers():
-        raise DeviceError(
-            f"{ENGINE} could not start its CUDA provider, and would run on the CPU. Its own message above names what "
-            "is missing: the NVIDIA driver, CUDA or cuDNN"
-        )
     return session

@@ -3,6 +3,7 @@
 Probes are generated inputs and the reference's results for them, as named arrays with one row for each probe.
 """
 
+import io
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -10,9 +11,32 @@ import numpy as np
 from hcedge.arrays import Array
 from hcedge.backends import Backend, PaddedBatch
 from hcedge.backends.batching import bucketed_shapes, run_rows
+from hcedge.backends.request import Request
 from hcedge.bundle.graphs import Shape, Signature, Tensor
+from hcedge.bundle.index import Variant
+from hcedge.errors import DeviceError
 
 _Values = dict[str, list[Array]]
+
+
+class WrongAnswersError(DeviceError):
+    """A device ran the probes and missed the reference's results."""
+
+
+def check_probes(backend: Backend, request: Request, variant: Variant) -> None:
+    """Refuse a backend that misses the bundle's probes."""
+    with np.load(io.BytesIO(request.bundle.probes.read(request.folder)), allow_pickle=False) as arrays:
+        errors = probe_errors(backend, dict(arrays), {name: graph.probes for name, graph in variant.graphs.items()})
+    misses = [
+        f"{name} error {errors[name]:.3g}, at most {graph.probe_limit:.3g} allowed"
+        for name, graph in variant.graphs.items()
+        if not errors[name] <= graph.probe_limit  # Written this way so that NaN is a miss.
+    ]
+    if misses:
+        raise WrongAnswersError(
+            f"{variant.name} gives wrong answers on {backend.hardware}, and is refused: {'; '.join(misses)}. "
+            "Try another --precision or --device, or another version of TensorRT or ONNX Runtime"
+        )
 
 
 def probe_errors(

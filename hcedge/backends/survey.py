@@ -1,11 +1,12 @@
 """What this machine can run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
-from hcedge.backends.devices import VARIANTS, Request, cuda_provider, parse_device
+from hcedge.backends.devices import VARIANTS, Request, choose, cuda_module, parse_device
 from hcedge.bundle.index import Variant
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, install_command
 from hcedge.host.machine import cpu_name, usable_cores
@@ -23,34 +24,31 @@ class Support:
 
 
 def survey() -> Iterator[tuple[str, Support]]:
-    """For each device and for the workstation commands: what is there, or what to install."""
-    for name, describe in (("tensorrt", _tensorrt), ("cuda", _cuda), ("cpu", _cpu), ("train, export", _export)):
+    """For each device and for the workstation commands, say what is there or what to install."""
+    checks: dict[str, Callable[[], str]] = {kind: partial(_describe, kind, 0) for kind in VARIANTS}
+    for name, describe in (checks | {"train, export": _export}).items():
         try:
             yield name, Support(True, describe())
         except (DeviceError, MissingExtraError) as error:
             yield name, Support(False, str(error))
 
 
-def _tensorrt() -> str:
-    from hcedge.backends.trt.gpu import Gpu
-    from hcedge.backends.trt.library import load_library
-
-    library = load_library()
-    try:
-        gpu = Gpu(0)
-    except UnavailableError as error:
-        raise UnavailableError(
-            f"{library.name} {'can only build' if library.portable else 'is idle'}: {error}"
-        ) from error
-    gpu.close()
-    return f"{gpu.name}, {library.name}"
+def best_device(device: str = "auto") -> tuple[str, list[str]]:
+    """Return the kind of device that a classifier would take here, and why it would pass over each one before it."""
+    choice = choose(device, _describe)
+    return choice.kind, choice.reasons
 
 
-def _cuda() -> str:
-    return f"{cuda_provider(0).ENGINE} with its CUDA provider"
+def _describe(kind: str, index: int) -> str:
+    """Say what a kind of device would run on, or raise what opening it would raise."""
+    if kind == "tensorrt":
+        from hcedge.backends.trt.opening import require_tensorrt
 
-
-def _cpu() -> str:
+        gpu, library = require_tensorrt(index)
+        return f"{gpu.name}, {library.name}"
+    if kind == "cuda":
+        cuda = cuda_module()
+        return f"{cuda.require_cuda(index).name}, {cuda.PROVIDER}"
     from hcedge.backends import ort
 
     return f"{cpu_name()}, {usable_cores()} threads, {ort.ENGINE}"
@@ -63,7 +61,7 @@ def _export() -> str:
 
 
 def runnable(request: Request, device: str) -> Iterator[tuple[str, Variant]]:
-    """Each device that is present, with each variant that is made for it."""
+    """Yield each device that is present, with each variant that is made for it."""
     chosen = parse_device(device)[0]
     states = {kind: state for kind, state in survey() if kind in VARIANTS and chosen in ("auto", kind)}
     found = False

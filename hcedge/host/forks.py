@@ -8,6 +8,7 @@ from hcedge.errors import DeviceError
 
 
 def refuse_forked(process: int) -> None:
+    """Raise unless this is the process that opened the GPU."""
     if process != os.getpid():
         raise DeviceError(
             "CUDA does not survive a fork: create the Classifier in each worker (with gunicorn, turn off preload_app)"
@@ -15,7 +16,7 @@ def refuse_forked(process: int) -> None:
 
 
 def abandon_on_fork(owner: object) -> None:
-    """Never free this owner of sessions in a forked child: that would wait for ever on threads that were not copied."""
+    """Keep a forked child from freeing this object, which would wait for ever on threads that were not copied."""
     _SESSION_OWNERS.add(owner)
 
 

@@ -9,11 +9,12 @@ import inspect
 import re
 import sys
 
-from tests.standins import driver, tensorrt
+from tests.standins import driver, tensorrt, tensorrt_rtx
 
 
 def public(owner):
-    return {name: getattr(owner, name) for name in vars(owner) if not name.startswith("_")}
+    inherits = inspect.isclass(owner) and owner is not driver.Driver
+    return {name: getattr(owner, name) for name in (dir if inherits else vars)(owner) if not name.startswith("_")}
 
 
 def real_signatures(function):
@@ -60,6 +61,7 @@ if __name__ == "__main__":
         findings = dict(compare(driver.Driver, real, public(driver.Driver)))
         version = importlib.import_module("cuda.bindings").__version__
     else:
-        classes = {name: v for name, v in public(tensorrt).items() if getattr(v, "__module__", "") == tensorrt.__name__}
-        findings, version = dict(compare(tensorrt, real, classes)), real.__version__
+        ours = tensorrt_rtx if "rtx" in sys.argv[1] else tensorrt
+        classes = {name: v for name, v in public(ours).items() if tensorrt.__name__ in getattr(v, "__module__", "")}
+        findings, version = dict(compare(ours, real, classes)), real.__version__
     print(version, len(findings), *(name for name, matches in findings.items() if not matches))

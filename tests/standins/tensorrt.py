@@ -6,7 +6,8 @@ so the product can use no other.
 
 import enum
 import json
-import math
+import shutil
+import tempfile
 import time
 import weakref
 from dataclasses import dataclass, field
@@ -33,6 +34,13 @@ class _World:
     generation: int = 0
     errors: dict = field(default_factory=dict)
     distort: object = None
+    """Takes a graph's name and its result, and returns a wrong result."""
+    folder: Path = None
+    """Where a plan's copy of its graph goes. A real plan holds the weights itself."""
+    runs: list = field(default_factory=list)
+    """The graph, the profile and the input shapes of every run."""
+    compiled: list = field(default_factory=list)
+    """The kernels that TensorRT-RTX compiled at run time."""
 
 
 _world = _World()
@@ -42,6 +50,21 @@ def _fails(step, logger):
     if step in _world.errors:
         logger.log(ILogger.Severity.ERROR, _world.errors[step])
     return step in _world.errors
+
+
+def _compute(name, session, shapes, addresses):
+    """Run a real session on the stand-in driver's memory."""
+    memory = _world.driver._array
+    inputs = {v.name: memory(addresses[v.name], _TYPES[v.type], shapes[v.name]) for v in session.get_inputs()}
+    for value, result in zip(session.get_outputs(), session.run(None, inputs), strict=True):
+        target = memory(addresses[value.name], result.dtype, result.shape)
+        target[:] = _world.distort(name, result) if _world.distort else result
+
+
+def _start(logger):
+    if _fails("start", logger):
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+    return logger
 
 
 class NetworkDefinitionCreationFlag(enum.IntEnum):
@@ -81,14 +104,14 @@ class IOptimizationProfile:
 
 
 class IBuilderConfig:
-    __slots__ = ("_profile", "_tf32", "_workspace", "max_aux_streams")
+    __slots__ = ("_profiles", "_tf32", "_workspace", "max_aux_streams")
 
     def __init__(self):
-        self._tf32 = True
+        self._tf32, self._profiles = True, []
 
     def add_optimization_profile(self, profile):
-        self._profile = profile._shapes
-        return 0
+        self._profiles.append(profile._shapes)
+        return len(self._profiles) - 1
 
     def set_memory_pool_limit(self, pool, pool_size):
         self._workspace = pool_size
@@ -102,7 +125,7 @@ class Builder:
 
     def __init__(self, logger):
         _world.driver._require_context()
-        self._logger = logger
+        self._logger = _start(logger)
 
     def create_network(self, flags):
         require(flags == 1 << NetworkDefinitionCreationFlag.STRONGLY_TYPED, "the network must be strongly typed")
@@ -119,14 +142,16 @@ class Builder:
             return None
         require(not config._tf32, "TF32 would round the FP32 parts")
         inputs = open_session(Path(network["graph"])).get_inputs()
-        require({value.name for value in inputs} == set(config._profile), "every dynamic input needs a profile")
-        for value in inputs:
-            for shape in config._profile[value.name]:
-                fits = (isinstance(dim, str) or dim == size for dim, size in zip(value.shape, shape, strict=True))
+        for profile in config._profiles:
+            require({value.name for value in inputs} == set(profile), "every dynamic input needs a profile")
+            for value, shape in ((each, shape) for each in inputs for shape in profile[each.name]):
+                fits = (not isinstance(dim, int) or dim == size for dim, size in zip(value.shape, shape, strict=True))
                 require(all(fits), "a profile must keep the fixed dimensions")
         _world.builds.append((Path(network["graph"]).stem, config._workspace))
         time.sleep(0.01)
-        plan = {"graph": network["graph"], "profile": config._profile, "generation": _world.generation}
+        graph = Path(network["graph"])
+        copy = shutil.copytree(graph.parent, tempfile.mkdtemp(dir=_world.folder), dirs_exist_ok=True)
+        plan = {"graph": f"{copy}/{graph.name}", "profiles": config._profiles, "generation": _world.generation}
         return json.dumps(plan).encode()
 
 
@@ -150,7 +175,7 @@ class Runtime:
 
     def __init__(self, logger):
         _world.driver._require_context()
-        self._logger = logger
+        self._logger = _start(logger)
         _world.objects.add(self)
 
     def deserialize_cuda_engine(self, serialized_engine):
@@ -158,27 +183,25 @@ class Runtime:
         plan = json.loads(serialized_engine)
         if _fails("load", self._logger) or plan["generation"] != _world.generation:
             return None
-        engine = ICudaEngine()
-        engine._runtime, engine._profile, engine._session = (
-            weakref.ref(self),
-            plan["profile"],
-            open_session(Path(plan["graph"])),
-        )
+        engine = self._new_engine()
+        engine._runtime, engine._plan, engine._session = weakref.ref(self), plan, open_session(Path(plan["graph"]), 1)
         engine.device_memory_size_v2 = _SCRATCH
         _world.objects.add(engine)
         return engine
 
+    def _new_engine(self):
+        return ICudaEngine()
+
 
 class ICudaEngine:
-    __slots__ = ("__weakref__", "_profile", "_runtime", "_session", "device_memory_size_v2")
-
-    def get_tensor_shape(self, name):
-        (output,) = (value for value in self._session.get_outputs() if value.name == name)
-        return (-1, *output.shape[1:])
+    __slots__ = ("__weakref__", "_plan", "_runtime", "_session", "device_memory_size_v2")
 
     def create_execution_context(self, strategy):
+        return self._set_up(IExecutionContext(), strategy)
+
+    def _set_up(self, context, strategy):
         require(strategy == ExecutionContextAllocationStrategy.USER_MANAGED, "contexts must share their scratch memory")
-        context = IExecutionContext()
+        context._profile = 0
         context._engine, context._shapes, context._addresses = weakref.ref(self), {}, {}
         context._scratch = context._warm = context._captured = None
         _world.objects.add(context)
@@ -186,7 +209,12 @@ class ICudaEngine:
 
 
 class IExecutionContext:
-    __slots__ = ("__weakref__", "_addresses", "_captured", "_engine", "_scratch", "_shapes", "_warm")
+    __slots__ = ("__weakref__", "_addresses", "_captured", "_engine", "_profile", "_scratch", "_shapes", "_warm")
+
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        require(not self._shapes and stream_handle in _world.driver._streams, "a profile is chosen before the shapes")
+        self._profile = profile_index
+        return profile_index < len(self._engine()._plan["profiles"])
 
     def set_device_memory(self, memory, size):
         require(memory % 256 == 0 and size >= _SCRATCH, "scratch memory must be aligned and large enough")
@@ -197,7 +225,7 @@ class IExecutionContext:
         require(not self._captured, "a captured context's shapes must not change")
         require(all(type(size) is int for size in shape), "dimensions are Python integers")
         self._shapes[name], self._warm = shape, False
-        smallest, largest = self._engine()._profile[name]
+        smallest, largest = self._engine()._plan["profiles"][self._profile][name]
         return all(a <= b <= c for a, b, c in zip(smallest, shape, largest, strict=True))
 
     def set_tensor_address(self, name, memory):
@@ -226,16 +254,13 @@ class IExecutionContext:
         self._warm = True
         shapes, addresses, context = dict(self._shapes), dict(self._addresses), weakref.ref(self)
 
-        def tensor(value, shape):
-            dtype = np.dtype(_TYPES[value.type])
-            return driver._memory(addresses[value.name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        name, profile = Path(engine._plan["graph"]).stem, self._profile
 
         def work():
             require(context() is not None, "a context must outlive its work and its graph")
-            (result,) = session.run(
-                None, {value.name: tensor(value, shapes[value.name]) for value in session.get_inputs()}
-            )
-            tensor(session.get_outputs()[0], result.shape)[:] = _world.distort(result) if _world.distort else result
+            _world.runs.append((name, profile, *shapes.values()))
+            _compute(name, session, shapes, addresses)
 
-        driver._enqueue(stream_handle, work, {*addresses.values(), self._scratch})
+        with driver._lock:
+            driver._enqueue(stream_handle, work, {*addresses.values(), self._scratch})
         return True

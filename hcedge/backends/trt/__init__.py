@@ -1,1 +1,1 @@
-"""TensorRT 10.3 to 11.x and TensorRT-RTX, on the CUDA driver's own bindings."""
+"""TensorRT 10.3 to 11.x and TensorRT-RTX: building engines, caching them and running them."""

@@ -8,9 +8,11 @@ from pathlib import Path
 import msgspec
 from filelock import FileLock
 
-from hcedge.backends import EngineOptions
-from hcedge.backends.trt.library import Library, Profile, Shape
-from hcedge.bundle.graphs import Signature, Tensor
+from hcedge.backends.batching import batch_buckets
+from hcedge.backends.gpu.driver import SMALL_BATCH, Gpu
+from hcedge.backends.request import Request
+from hcedge.backends.trt.library import Library, Profile
+from hcedge.bundle.graphs import GraphFile
 from hcedge.bundle.index import Variant
 from hcedge.host.files import write_whole
 from hcedge.host.machine import cache_folder
@@ -18,7 +20,7 @@ from hcedge.host.progress import log
 
 
 class _Record(msgspec.Struct):
-    """What stands beside a plan. The plan itself is raw, so trtexec, Triton and DeepStream can read it."""
+    """The JSON file beside a plan. The plan itself is raw, so trtexec, Triton and DeepStream can read it."""
 
     built_for: str
     sha256: str
@@ -27,36 +29,48 @@ class _Record(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Engine:
-    """One graph's place in the cache."""
+    """One graph's place in the cache. With no `gpu`, it is TensorRT-RTX's engine for Ampere and later cards."""
 
     library: Library
-    graph: Path
-    signature: Signature
+    graph: GraphFile
     max_batch: int
     workspace_megabytes: int
-    gpu_name: str
+    gpu: Gpu | None
     checksums: str
 
-    def shapes(self, tensor: Tensor) -> tuple[Shape, Shape, Shape]:
-        """Return a tensor's smallest shape, the shape to tune for, and its largest."""
-        axes = {name: (axis.smallest, axis.typical, axis.buckets[-1]) for name, axis in self.signature.axes.items()}
-        sizes = (axes[size] if isinstance(size, str) else (size,) * 3 for size in tensor.row_shape)
-        smallest, tuned, largest = zip((1, (self.max_batch + 1) // 2, self.max_batch), *sizes, strict=True)
-        return smallest, tuned, largest
-
     @property
-    def profile(self) -> Profile:
-        return {name: self.shapes(tensor) for name, tensor in self.signature.inputs.items()}
+    def profiles(self) -> list[Profile]:
+        """Kernels that suit a large batch are slow on one meme, so batches above `SMALL_BATCH` get their own."""
+        sizes = batch_buckets(self.graph.signature, self.max_batch)
+        small = min(sizes[-1], SMALL_BATCH)
+        ranges = [(1, (small + 1) // 2, small)]
+        if large := [size for size in sizes if size > small]:
+            ranges.append((large[0], large[-1], large[-1]))
+        return list(map(self._profile, ranges))
+
+    def _profile(self, rows: tuple[int, int, int]) -> Profile:
+        axes = self.graph.signature.axes
+        smallest = {name: axis.smallest for name, axis in axes.items()}
+        typical = {name: axis.typical for name, axis in axes.items()}
+        largest = {name: axis.buckets[-1] for name, axis in axes.items()}
+        return {
+            name: (tensor.shape(rows[0], smallest), tensor.shape(rows[1], typical), tensor.shape(rows[2], largest))
+            for name, tensor in self.graph.signature.inputs.items()
+        }
 
     @property
     def built_for(self) -> str:
-        gpu = "any GPU" if self.library.portable else self.gpu_name
-        return f"{self.library.name}; {gpu}; {self.profile}; {self.checksums}"
+        gpu = self.gpu.name if self.gpu else "Ampere and later"
+        return "; ".join([self.library.name, gpu, *map(str, self.profiles), self.checksums])
 
     @property
     def path(self) -> Path:
         key = hashlib.sha256(self.built_for.encode()).hexdigest()[:20]
-        return cache_folder() / "engines" / f"{self.graph.stem}-{key}.engine"
+        return cache_folder() / "engines" / f"{self.graph.path.stem}-{key}.engine"
+
+    @property
+    def is_cached(self) -> bool:
+        return self._record() is not None and self.path.is_file()
 
     @property
     def verified(self) -> bool:
@@ -64,29 +78,32 @@ class Engine:
         return record is not None and record.verified
 
     def plan(self, *, unusable: bytes | None = None) -> bytes:
-        """The cached plan. It is built first if it is missing, damaged, or the same as `unusable`."""
+        """Return the cached plan. It is built first if it is missing, damaged, or the same as `unusable`."""
         if (plan := self._read()) is not None and plan != unusable:
             return plan
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
         with self._lock():
-            plan = self._read()  # another process may have built it meanwhile
+            plan = self._read()  # Another process may have built it meanwhile.
             return self._build() if plan is None or plan == unusable else plan
 
     def mark(self, *, verified: bool) -> None:
         record = self._record()
         if record and record.verified != verified:
-            with suppress(OSError), self._lock():  # a read-only cache still serves
+            with suppress(OSError), self._lock():  # A read-only cache still serves.
                 self._write_record(msgspec.structs.replace(self._record() or record, verified=verified))
 
     def _lock(self) -> FileLock:
-        """One lock for all engines: two builds at once could exhaust a Jetson's memory."""
+        """All engines share one lock, because two builds at once could exhaust a Jetson's memory."""
         return FileLock(self.path.with_name("build.lock"))
 
     def _build(self) -> bytes:
         cause = "The cached one is damaged or foreign" if self.path.exists() else "This is done once"
-        log.warning("Building a %s engine for %s, which can take minutes. %s", self.library.name, self.graph, cause)
-        plan = bytes(self.library.build(self.graph, self.profile, self.workspace_megabytes))
+        log.warning(
+            "Building a %s engine for %s, which can take minutes. %s", self.library.name, self.graph.path, cause
+        )
+        with self.graph.on_disk() as path:
+            plan = bytes(self.library.build(path, self.profiles, self.workspace_megabytes, self.gpu))
         write_whole(self.path, plan)
         self._write_record(_Record(self.built_for, hashlib.sha256(plan).hexdigest(), verified=False))
         return plan
@@ -109,17 +126,16 @@ class Engine:
 
 
 def variant_engines(
-    folder: Path, variant: Variant, library: Library, gpu_name: str, options: EngineOptions
+    request: Request, variant: Variant, library: Library, gpu: Gpu | None, max_batch: int | None
 ) -> dict[str, Engine]:
-    """The engine of each of a variant's graphs, built or not."""
+    """Return the engine of each of a variant's graphs, whether it is built or not."""
     return {
         name: Engine(
             library,
-            folder / graph.onnx.path,
-            graph.signature,
-            options.max_batch or 8,
-            options.workspace_megabytes,
-            gpu_name,
+            graph.open(request.folder),
+            max_batch or SMALL_BATCH,
+            request.engine_options.workspace_megabytes,
+            gpu,
             f"graph {graph.onnx.sha256}; weights {graph.weights.sha256}",
         )
         for name, graph in variant.graphs.items()

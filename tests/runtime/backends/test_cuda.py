@@ -1,56 +1,125 @@
-"""The CUDA backend's logic, on real ONNX Runtime sessions that claim to be on a GPU."""
+"""ONNX Runtime's CUDA provider, on a strict stand-in."""
 
+import os
+import shutil
+import subprocess
+import sys
+
+import msgspec
+import numpy as np
 import onnxruntime
 import pytest
 
 from hcedge import Classifier, DeviceError
+from hcedge.bundle.documents import write_document
+from hcedge.bundle.files import File
+from hcedge.bundle.index import Bundle
+from tests.standins.cuda_provider import CUDA
 
-CUDA = "CUDAExecutionProvider"
+SHAPES = {"image": 4, "text": 4 * 3, "head": 4}
 
 
 @pytest.fixture
-def gpu_wheel(monkeypatch):
-    """The GPU wheel lists CUDA whether or not it can start."""
-    state = {"starts": True, "options": [], "outputs": set()}
-    bind_output = onnxruntime.IOBinding.bind_output
-
-    class Session(onnxruntime.InferenceSession):
-        def __init__(self, path, options, providers, **settings):
-            state["options"] += [provider[1] for provider in providers if provider[0] == CUDA]
-            super().__init__(path, options, providers=["CPUExecutionProvider"], **settings)
-
-        def get_providers(self):
-            return [CUDA] * state["starts"] + super().get_providers()
-
-    def bind_on_cpu(binding, name, *device):
-        state["outputs"].add(device)
-        bind_output(binding, name)
-
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, "CPUExecutionProvider"])
-    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
-    monkeypatch.setattr(onnxruntime.IOBinding, "bind_output", bind_on_cpu)
-    return state
+def fused_bundle(bundle_copy):
+    """A bundle whose towers have a second form. Its operators do not matter here, so it is a copy of the first."""
+    index = Bundle.read(bundle_copy)
+    (variant,) = (variant for variant in index.variants if variant.name == "nvidia-fp16")
+    for name in ("image", "text"):
+        path = bundle_copy / variant.graphs[name].onnx.path
+        fused = shutil.copy(path, path.with_suffix(".cuda.onnx"))
+        variant.graphs[name] = msgspec.structs.replace(variant.graphs[name], cuda=File.describe(bundle_copy, fused))
+    write_document(bundle_copy / "bundle.json", index)
+    return bundle_copy
 
 
-def test_cuda_runs_fp16_through_io_binding(gpu_wheel, bundle, manifest, reference_scores):
-    classifier = Classifier(bundle, "cuda:1")
-    assert (classifier.device, classifier.variant) == ("cuda:1", "nvidia-fp16")
-    assert [result.score for result in classifier.predict_many(manifest.pairs())] == pytest.approx(
-        reference_scores, abs=0.005
-    )
-    assert gpu_wheel["outputs"] == {("cuda", 1)}
-    assert all(options == {"device_id": 1, "use_tf32": 0} for options in gpu_wheel["options"])
+def running(provider, classifier, memes):
+    """The graphs that a call launches, each with whether it is a CUDA graph."""
+    provider.launches.clear()
+    classifier.predict(memes[0].image, "tea")
+    return {name: bool(dict(provider.sessions)[name].get("enable_cuda_graph")) for name in provider.launches}
 
 
-def test_a_provider_that_does_not_start_is_an_error_and_not_the_cpu(gpu_wheel, bundle, monkeypatch, capsys):
+@pytest.mark.parametrize("index", [0, 1])
+def test_each_shape_is_captured_once_and_the_start_is_quiet(provider, fused_bundle, memes, capsys, caplog, index):
+    with Classifier(fused_bundle, f"cuda:{index}") as classifier:
+        assert running(provider, classifier, memes) == {"image.cuda": True, "text.cuda": True, "head": True}
+    captured = [name.removesuffix(".cuda") for name in provider.captures]
+    assert {name: captured.count(name) for name in SHAPES} == SHAPES
+    assert {options.get("device_id", 0) for _, options in provider.sessions} == {index}
+    assert (capsys.readouterr().err, caplog.text, provider.log_level) == ("", "", 2)
+
+
+@pytest.mark.parametrize("fault", ["wrong answers", "no CUDA kernel"])
+def test_fused_graphs_that_fail_give_way_to_the_plain_ones(provider, world, fused_bundle, memes, caplog, fault):
+    if fault == "wrong answers":
+        world.distort = lambda name, result: result * (np.nan if name == "text.cuda" else 1)
+    else:
+        provider.unloadable.add("text.cuda")
+    with Classifier(fused_bundle) as classifier:
+        assert running(provider, classifier, memes) == {"image": True, "text": True, "head": True}
+    assert "without fused operators" in caplog.text
+    assert fault in caplog.text
+
+
+def test_wrong_answers_in_every_form_are_refused(provider, world, fused_bundle):
+    world.distort = lambda name, result: result * np.nan
+    with pytest.raises(DeviceError, match="wrong answers"):
+        Classifier(fused_bundle)
+
+
+def test_tensorrt_never_reads_the_fused_graphs(with_tensorrt, world, fused_bundle):
+    Classifier(fused_bundle).close()
+    assert not [graph for graph, _ in world.builds if "cuda" in graph]
+
+
+def test_what_cannot_be_captured_still_runs_and_says_so(provider, fused_bundle, memes, caplog):
+    provider.partly_on_cpu.add("image.cuda")
+    with Classifier(fused_bundle) as classifier:
+        assert running(provider, classifier, memes) == {"image.cuda": False, "text.cuda": True, "head": True}
+    assert "image.cuda.onnx runs without a CUDA graph" in caplog.text
+    provider.breaks_capture = True
+    with Classifier(fused_bundle) as classifier:
+        assert running(provider, classifier, memes) == {"image": False, "text": False, "head": False}
+    assert "without CUDA graphs" in caplog.text
+
+
+def test_releases_whose_cuda_graphs_spoil_each_other_run_without_them(provider, fused_bundle, memes, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "__version__", "1.23.2")
+    with Classifier(fused_bundle) as classifier:
+        assert running(provider, classifier, memes) == {"image.cuda": False, "text.cuda": False, "head": False}
+
+
+def test_a_provider_that_does_not_start_is_never_silently_the_cpu(provider, bundle, monkeypatch, capsys, caplog):
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcublas"))
-    gpu_wheel["starts"] = False
+    provider.starts = False
     with pytest.raises(DeviceError, match="could not start its CUDA provider"):
         Classifier(bundle, "cuda")
     assert capsys.readouterr() == ("", "Failed to load libcublas\n")
+    assert Classifier(bundle).device == "cpu"
+    assert "Not cuda" in caplog.text
+
+
+def test_an_old_driver_is_told_which_wheel_fits_it(provider, world, bundle):
+    world.driver._version = 12080
+    with pytest.raises(DeviceError, match=r"only CUDA 12\.8\. Install driver 580.*onnxruntime-gpu.*<1\.27"):
+        Classifier(bundle)
 
 
 @pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="the GPU wheel is installed")
-def test_the_cpu_wheel_is_named_as_the_cause(bundle):
-    with pytest.raises(DeviceError, match=r"CPU build.*\[gpu\]"):
+def test_the_cpu_wheel_is_named_with_advice_that_removes_both(bundle):
+    with pytest.raises(DeviceError, match=r"CPU build.*uninstall -y onnxruntime onnxruntime-gpu.*\[gpu\]"):
         Classifier(bundle, "cuda")
+
+
+def test_what_is_left_after_removing_one_of_two_wheels_is_explained(bundle, tmp_path):
+    (tmp_path / "onnxruntime" / "capi").mkdir(parents=True)
+    program = (
+        "import sys, importlib.util, importlib.machinery as machinery\n"
+        "spec = machinery.PathFinder.find_spec('onnxruntime', [sys.argv[2]])\n"
+        "sys.modules['onnxruntime'] = importlib.util.module_from_spec(spec)\n"
+        "import hcedge\n"
+        "try: hcedge.Classifier(sys.argv[1], 'cpu')\n"
+        "except hcedge.HcedgeError as error: print(error)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, bundle, tmp_path], text=True, env=os.environ)
+    assert "uninstall -y onnxruntime onnxruntime-gpu" in output
