@@ -1,5 +1,7 @@
 """One route, in a process of its own, so that its memory and its threads are its own."""
 
+import itertools
+import json
 import math
 import time
 
@@ -19,19 +21,21 @@ _LONE_PRACTICE_MEMES = 6
 
 def prepare(model, bundle, data, folder, names, memes, reference):
     """Convert the towers for the peers, and return the reference's results. PyTorch's memory ends with this process."""
-    from benchmarks.race.converting import Converter
-    from hcedge_export import load_model
+    forms = itertools.product({PEERS[name][0] for name in names if name in PEERS}, INPUTS)
+    if missing := [(form, tower) for form, tower in forms if not (folder / form / tower / "done").exists()]:
+        from benchmarks.race.converting import Converter
 
-    converter, loaded = Converter(model, bundle, data, folder), load_model(model)
-    for form in (PEERS[name][0] for name in names if name in PEERS):
-        for tower in INPUTS:
+        converter = Converter(model, bundle, data, folder)
+        for form, tower in missing:
             converter.make(form, tower)
-    run = (
-        saved_scores(reference, memes, loaded.outputs)
-        if reference
-        else score_memes(loaded.reference(), memes, len(memes))
-    )
-    return run, (loaded.backbone.spec.mean, loaded.backbone.spec.std)
+    if reference:
+        results = saved_scores(reference, memes, Bundle.read(bundle).outputs)
+    else:
+        from hcedge_export import load_model
+
+        results = score_memes(load_model(model).reference(), memes, len(memes))
+    backbone = json.loads((model / "model.json").read_text())["backbone"]
+    return results, (backbone["mean"], backbone["std"])
 
 
 def load(name, bundle, folder, pixel_statistics, pairs):
