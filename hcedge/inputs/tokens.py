@@ -19,7 +19,12 @@ def caption_windows(caption: str, tokenizer: Tokenizer, settings: Preprocessing)
     padding that it was trained with, so each window is also padded to the full context.
     """
     rules, context = settings.tokenization, settings.context_length
-    cleaned = captions.clean(caption, repair=settings.repair_captions, strip_punctuation=rules.strip_punctuation)
+    cleaned = captions.clean(
+        caption,
+        repair=settings.repair_captions,
+        unescape=settings.unescape_html,
+        strip_punctuation=rules.strip_punctuation,
+    )
     ids = tokenizer.encode(cleaned, add_special_tokens=False).ids
     start = [] if rules.start is None else [rules.start]
     room = context - len(start) - 1
