@@ -18,10 +18,12 @@ class EarlyStart:
     """The text tower runs while the image is decoded, or the image tower while OCR reads the caption.
 
     A GPU works in the background by itself. On a CPU the early tower gets one core, on a thread that ends with
-    the `with` block. Decoding uses only one core, so another would otherwise be idle.
+    the `with` block. Decoding uses only one core, so another would otherwise be idle. That needs a second
+    session of the tower, so `on_cpu` says whether it is worth loading.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, *, on_cpu: bool) -> None:
+        self._on_cpu = on_cpu and backend.workers > 1
         self._backend, self._helper = backend, ThreadPoolExecutor(1, "hcedge")
         self._image: Callable[[], Floats] | None = None
         self._text: Callable[[], Floats] | None = None
@@ -58,7 +60,7 @@ class EarlyStart:
         backend = self._backend
         if backend.max_batch:
             return start(backend, rows)
-        if backend.workers == 1:
+        if not self._on_cpu:
             return None
         try:
             return self._helper.submit(lambda: start(backend.single_threaded(), rows)()).result

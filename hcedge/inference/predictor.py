@@ -46,7 +46,7 @@ class Predictor:
         self.identity = identity(fingerprint, variant, outputs, preprocessor.settings)
         self.decider = Decider(outputs, self.identity)
         self._backends = [backend]  # Popping from a list is atomic, so exactly one thread gets to close the backend.
-        self._closed = False
+        self._closed = self._called = False
         self._calls: set[object] = set()
         self._queues: dict[int, Pipeline | JobQueue] = {}  # These are by process, since a fork copies no threads.
 
@@ -113,6 +113,7 @@ class Predictor:
 
     def warm_up(self) -> None:
         """Load and start whatever the first calls would otherwise wait for."""
+        self._called = True
         if isinstance(queue := self._queue(), Pipeline):
             queue.warm_up()
         with self._call() as backend:
@@ -138,7 +139,8 @@ class Predictor:
         self.close()
 
     def _infer_alone(self, backend: Backend, pair: Pair) -> Inference:
-        with EarlyStart(backend) as early:
+        repeated, self._called = self._called, True  # A program that scores only one meme loads nothing more for it.
+        with EarlyStart(backend, on_cpu=repeated) as early:
             views = prepare(self.preprocessor, pair, on_windows=early.start_windows, on_pictures=early.start_pictures)
             if isinstance(views, FailedPrediction):
                 return Inference(views)

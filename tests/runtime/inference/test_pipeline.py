@@ -295,5 +295,27 @@ def test_a_lone_call_runs_the_text_tower_while_it_decodes(fp32, pairs, reference
             return super().frames(*arguments)
 
     predictor = on_device(fp32, max_batch, Waiting)
+    predictor.backend.entered.set()
+    predictor.predict(*pairs[1])
+    predictor.backend.entered.clear()
+    predictor.backend.runs.clear()
     assert predictor.predict(*pairs[0]).score == pytest.approx(reference_scores[0], abs=1e-4)
     assert sorted(predictor.backend.runs) == [("head", 1), ("image", 1), ("text", 1)]
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_lone_call_runs_the_image_tower_while_it_reads(fp32, memes, frames):
+    class Waiting(Preprocessor):
+        def _read(self, frames):
+            list(frames)
+            assert self.backend.entered.wait(10)
+            return "tea"
+
+    first, *rest = (Image.open(meme.image).convert("RGB").resize((40, 40)) for meme in memes[:frames])
+    first.save(file := io.BytesIO(), "PNG", save_all=True, append_images=rest)
+    (found,), (expected,) = (
+        predictor.infer_batch([(file.getvalue(), caption)])
+        for predictor, caption in ((on_device(fp32, kind=Waiting), None), (fp32, "tea"))
+    )
+    assert len(found.features.image) >= frames
+    assert found.features.image == pytest.approx(expected.features.image, abs=1e-4)
