@@ -11,6 +11,7 @@ from hcedge.errors import UnreadTextError
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr.boxes import Box, reading_order, shares_inside
 from hcedge.inputs.ocr.detection import find_lines
+from hcedge.inputs.ocr.legibility import came_out_badly, is_unread, unread_width
 from hcedge.inputs.ocr.lines import Line, Recogniser, is_right_to_left
 from hcedge.inputs.ocr.networks import LINE_HEIGHT, SCRIPT_LINE_HEIGHT, RunGraph
 from hcedge.inputs.ocr.page import Page
@@ -21,14 +22,12 @@ _CHARACTERS_PER_HEIGHT = 2.2  # a low estimate, so that no caption within the li
 _KEPT_CONFIDENCE = 0.5
 _SIDEWAYS_LENGTH = 0.6  # a box that is narrower than this for its height is first read as turned text
 
-# A box counts as lettering if a person could read it, and if it has the shape of a word. Others are often patterns.
-_LETTERING_PIXELS, _LETTERING_LENGTH = 12, 1.5
-# Unread lettering is a stray mark if it is both short (in heights) and small (as a share of the frame).
-_STRAY_LENGTH, _STRAY_AREA = 12, 0.015
-
 # The detector's further tries on a frame that came out badly: turned by so many quarters, and zoomed by so much.
 _SECOND_LOOKS = ((1, 1.0), (0, 1.6))
+# These two bound the work on a frame that is full of text which nothing can read.
+_SECOND_LOOK_CHARACTERS, _TRIAL_LINES = 1000, 6
 
+# A line has not changed between frames if, at this height in pixels, none of them differs by so many levels.
 _STILL_HEIGHT, _STILL_LEVELS = 16, 48
 
 
@@ -57,13 +56,13 @@ def read_frames(frames: Iterable[Image.Image], limits: Limits, run: RunGraph, re
         _check_amount(boxes, limits, characters)
         lines = _read_boxes(page, boxes, recognisers)
         for quarters, zoom in _SECOND_LOOKS:
-            if _deserves_second_look(lines):
+            if came_out_badly(page, lines) and _characters(boxes) < _SECOND_LOOK_CHARACTERS:
                 boxes = find_lines(page, run, quarters, zoom)
                 _check_amount(boxes, limits, characters)
                 lines = max(lines, _read_boxes(page, boxes, recognisers), key=_legible_characters)
         characters += _characters([line.box for line in lines])
         read += sum(line.box.width for line in lines if line.is_legible)
-        unread += _unread_width(page, lines)
+        unread += unread_width(page, lines)
         seen = set(caption)
         caption += [text for text in _in_order(lines) if text not in seen]
     if unread > read:
@@ -93,12 +92,6 @@ def _read_boxes(page: Page, boxes: Sequence[Box], recognisers: Sequence[Recognis
     return lines
 
 
-def _deserves_second_look(lines: Sequence[Line]) -> bool:
-    """Whether most of what was found is illegible or sideways. The detector may then have missed or merged lines."""
-    good = sum(line.box.area for line in lines if line.is_legible and not line.box.is_sideways)
-    return sum(line.box.area for line in lines) > 2 * good
-
-
 def _legible_characters(lines: Sequence[Line]) -> float:
     return sum(line.confidence * len(line.text) for line in lines if line.is_legible)
 
@@ -106,7 +99,7 @@ def _legible_characters(lines: Sequence[Line]) -> float:
 def _try_again(
     page: Page, lines: Sequence[Line], boxes: Sequence[Box], recognisers: Sequence[Recogniser]
 ) -> list[Line]:
-    """Give unread lettering to these recognisers.
+    """Give unread lettering to these recognisers: first the widest lines, and the rest if that helped.
 
     If they read most of the page, then the lines that only seemed legible before go to them too. An upside-down or a
     Cyrillic word can pass for a Latin one.
@@ -122,22 +115,12 @@ def _try_again(
                     improved.add(index)
         return sum(boxes[index].area for index in improved)
 
-    unread = [index for index, line in enumerate(lines) if _is_lettering(line.box) and not line.is_legible]
-    if improve(unread) > sum(line.box.area for index, line in enumerate(lines) if line.is_sure and index not in unread):
-        improve([index for index, line in enumerate(lines) if not line.is_sure and index not in unread])
+    unread = sorted((index for index, line in enumerate(lines) if is_unread(line)), key=lambda i: -boxes[i].width)
+    doubtful = [index for index, line in enumerate(lines) if not (line.is_sure or is_unread(line))]
+    sure_area = sum(line.box.area for line in lines if line.is_sure)
+    if (gained := improve(unread[:_TRIAL_LINES])) and gained + improve(unread[_TRIAL_LINES:]) > sure_area:
+        improve(doubtful)
     return lines
-
-
-def _is_lettering(box: Box) -> bool:
-    return box.height >= _LETTERING_PIXELS and box.length >= _LETTERING_LENGTH
-
-
-def _unread_width(page: Page, lines: Sequence[Line]) -> float:
-    """The total width of the lettering that nothing could read, or 0 if that is a stray mark such as a watermark."""
-    unread = [line.box for line in lines if _is_lettering(line.box) and not line.is_legible]
-    area = sum(box.area for box in unread)
-    stray = sum(box.length for box in unread) < _STRAY_LENGTH and area < _STRAY_AREA * page.width * page.height
-    return 0.0 if stray else sum(box.width for box in unread)
 
 
 def _in_order(lines: Sequence[Line]) -> list[str]:

@@ -110,3 +110,16 @@ def test_a_line_that_stays_on_screen_is_recognised_once(read, calls):
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_a_frame_of_any_shape_can_be_read(read, size, mode):
     assert read(Image.new(mode, size)) == ""
+
+
+def test_a_small_unread_message_in_the_middle_is_no_watermark(read):
+    image = lettered(size=(700, 1200))
+    image.paste(foreign([RUSSIAN[0]], height=20).crop((20, 20, 280, 70)), (220, 600))
+    with pytest.raises(UnreadTextError):
+        read(image)
+
+
+def test_much_unread_text_is_not_read_again_and_again(read, calls):
+    with pytest.raises(UnreadTextError):
+        read(foreign(["\n".join([RUSSIAN[1]] * 12)], height=20))
+    assert 12 <= calls.count(RECOGNISER) <= 3 * (12 + 6)
