@@ -26,6 +26,7 @@ WIDEST_LINE = 2048
 INPUT, OUTPUT = "pixels", "found"
 
 _STEP_BUCKETS = (32, 64, 128, WIDEST_LINE // STEP)
+_LINES_A_RUN = 8  # on a GPU, where each step of each line takes memory for 18,710 classes
 _ONE_ROW_A_RUN = 1  # A CPU gains nothing from a batch, and its graphs do not mask padding.
 
 
@@ -40,7 +41,7 @@ def detector_signature() -> Signature:
 def recogniser_signature(height: int) -> Signature:
     inputs, outputs = Tensor("uint8", (height, "steps", STEP * 3)), Tensor("float32", ("steps", 2))
     axes = {"steps": Axis(2, 64, _STEP_BUCKETS)}
-    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, lazy=True)
+    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=_LINES_A_RUN, lazy=True)
 
 
 def in_steps(line: Pixels) -> Pixels:
