@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 from hcedge.errors import ManifestError
 
@@ -55,7 +55,7 @@ def _is_plain_tsv(path: Path, file: TextIO, header: _Header) -> bool:
 
 def _rows(path: Path, file: TextIO, header: _Header, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     separator, width, line = header.separator, len(header.names), header.line + 1
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     rows = csv.reader(_body(file, header), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     try:
         for cells in rows:
