@@ -1,17 +1,21 @@
-"""`hcedge serve` against the library: one client, 32 clients, and ten times its capacity.
+"""Measure `hcedge serve` under load, during reloads, and behind costly uploads.
 
-    python benchmarks/serving.py BUNDLE MEMES
+    python benchmarks/serving.py BUNDLE MEMES [--costly FOLDER]
 
-The server is a process of its own on loopback, and the clients share its cores. Server and library take turns.
+The part "load" compares the server with the library, for one client and for 32, and then sends ten times its capacity.
+The server is a process of its own on loopback, and the clients share its cores. The server and the library take turns.
 """
 
 import asyncio
+import itertools
 import json
+import signal
 import subprocess
 import sys
 import time
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import click
 import numpy as np
@@ -20,12 +24,16 @@ import urllib3
 
 from hcedge import Classifier, Manifest
 
+PARTS = ("load", "reloads", "costly")
 CLIENTS, ROUNDS = 32, 2
+RELOADS, RELOAD_CLIENTS = 10, 16
+COSTLY_UPLOADS, HEAD_START_SECONDS = 8, 0.1
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 def request(image, caption):
-    body, kind = urllib3.encode_multipart_formdata({"image": ("meme", image), "text": caption})
+    parts = {"image": ("meme", image)} | ({} if caption is None else {"text": caption})
+    body, kind = urllib3.encode_multipart_formdata(parts)
     head = (
         f"POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n"
     )
@@ -33,7 +41,7 @@ def request(image, caption):
 
 
 async def send(port, requests):
-    """(status, answer, seconds) for each, on one connection. A full HTTP client would take cores from the server."""
+    """Return each request's (status, answer, seconds). A full HTTP client would take cores from the server."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     answers = []
     with closing(writer):
@@ -44,6 +52,14 @@ async def send(port, requests):
             body = await reader.readexactly(int(head[head.index(b"content-length:") + 1]))
             answers.append((int(head[1]), json.loads(body), time.perf_counter() - start))
     return answers
+
+
+def logged(process, *phrases):
+    return next(line for line in process.stderr if any(phrase in line for phrase in phrases))
+
+
+def resident_megabytes(process):
+    return round(sum(member.memory_info().rss for member in (process, *process.children())) / 1e6)
 
 
 def timed(step, *arguments):
@@ -93,7 +109,7 @@ async def overload(port, process, pairs, rate, seconds):
         calls.append(asyncio.create_task(send(port, [requests[number % len(requests)]])))
         if number % int(rate / 2) == 0:
             health.append(asyncio.create_task(send(port, [HEALTH])))
-            megabytes.append(process.memory_info().rss / 1e6)
+            megabytes.append(resident_megabytes(process))
     elapsed = time.perf_counter() - start
     statuses = Counter(answer[0] for (answer,) in await asyncio.gather(*calls))
     checks = [answer for (answer,) in await asyncio.gather(*health)]
@@ -104,25 +120,76 @@ async def overload(port, process, pairs, rate, seconds):
     )
 
 
+async def reloads(port, process, pairs):
+    """Send SIGHUP again and again while clients keep the server busy."""
+    requests, megabytes, seconds = itertools.cycle([request(*pair) for pair in pairs]), [], []
+    clients = [
+        asyncio.create_task(send(port, itertools.takewhile(lambda _: len(seconds) < RELOADS, requests)))
+        for _ in range(RELOAD_CLIENTS)
+    ]
+    for _ in range(RELOADS):
+        start = time.perf_counter()
+        process.send_signal(signal.SIGHUP)
+        if not (line := await asyncio.to_thread(logged, process, "Reloaded", "reload failed")).startswith("Reloaded"):
+            raise click.ClickException(line)
+        seconds.append(time.perf_counter() - start)
+        megabytes.append(resident_megabytes(process))
+    answers = [answer for client in await asyncio.gather(*clients) for answer in client]
+    click.echo(
+        f"{RELOADS} reloads under {RELOAD_CLIENTS} clients: statuses {dict(Counter(answer[0] for answer in answers))}, "
+        f"slowest answer {max(answer[2] for answer in answers):.1f} s, median reload {np.median(seconds):.1f} s, "
+        f"MB after each {megabytes}"
+    )
+
+
+async def costly(port, process, pairs, files):
+    """Time an ordinary request behind uploads that are costly to decode or read, then stop the server among them."""
+
+    async def start(images):
+        calls = [asyncio.create_task(send(port, [request(image, None)])) for image in images]
+        await asyncio.sleep(HEAD_START_SECONDS)
+        return calls
+
+    for file in files:
+        calls = await start([file.read_bytes()] * COSTLY_UPLOADS)
+        ((status, _, seconds),) = await send(port, [request(*pairs[0])])
+        statuses = Counter(answer[0] for (answer,) in await asyncio.gather(*calls))
+        click.echo(f"behind {COSTLY_UPLOADS} x {file.name} {dict(statuses)}: status {status} in {seconds:.2f} s")
+    calls = await start(itertools.islice(itertools.cycle(map(Path.read_bytes, files)), COSTLY_UPLOADS))
+    unanswered = sum(not call.done() for call in calls)
+    process.terminate()
+    status, seconds = await asyncio.to_thread(timed, process.wait)
+    statuses = Counter(answer[0] for (answer,) in await asyncio.gather(*calls))
+    click.echo(f"SIGTERM with {unanswered} unanswered {dict(statuses)}: exit status {status} in {seconds:.2f} s")
+
+
 @click.command(help=__doc__)
 @click.argument("bundle")
 @click.argument("memes")
 @click.option("--precision", default="int8", show_default=True)
-@click.option("--overload-seconds", default=60, show_default=True)
-def main(bundle, memes, precision, overload_seconds):
-    pairs = [(image.read_bytes(), caption) for image, caption in Manifest(memes).pairs()]
-    classifier = Classifier(bundle, "cpu", precision)
-    classifier.backend.single_threaded()
+@click.option("--only", multiple=True, type=click.Choice(PARTS), help="Run this part. By default, all are run.")
+@click.option("--overload-seconds", default=60, show_default=True, help="0 leaves the overload out.")
+@click.option("--costly", "folder", type=click.Path(exists=True, path_type=Path), help="A folder of costly images.")
+def main(bundle, memes, precision, only, overload_seconds, folder):
+    pairs, parts = [(image.read_bytes(), caption) for image, caption in Manifest(memes).pairs()], only or PARTS
     command = [sys.executable, "-m", "hcedge", "serve", bundle, "--port=0", "--device=cpu", f"--precision={precision}"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            port = next(int(line.rpartition(":")[2]) for line in process.stderr if line.startswith("Ready"))
-            one_client(port, classifier, pairs)
-            capacity = many_clients(port, classifier, pairs)
-            if overload_seconds:
-                asyncio.run(overload(port, process, pairs, 10 * capacity, overload_seconds))
+            port = int(logged(process, "Ready").rpartition(":")[2])
+            if "load" in parts:
+                with Classifier(bundle, "cpu", precision) as classifier:
+                    classifier.warm_up()
+                    one_client(port, classifier, pairs)
+                    capacity = many_clients(port, classifier, pairs)
+                if overload_seconds:
+                    asyncio.run(overload(port, process, pairs, 10 * capacity, overload_seconds))
+            if "reloads" in parts:
+                asyncio.run(reloads(port, process, pairs))
+            if "costly" in parts and folder:
+                asyncio.run(costly(port, process, pairs, sorted(folder.iterdir())))
         finally:
-            process.terminate()
+            if process.is_running():
+                process.terminate()
 
 
 if __name__ == "__main__":

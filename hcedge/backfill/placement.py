@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError
 
 from hcedge.backends.devices import Request, parse_device
-from hcedge.backends.survey import survey
+from hcedge.backends.survey import best_device
 from hcedge.backfill.cluster import last_line
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError
 from hcedge.host.progress import log
@@ -103,8 +103,7 @@ def _obstacle(request: Request, kind: str) -> str | None:
     for candidate in _GPU_KINDS if kind == "auto" else (kind,):
         try:
             request.variants(candidate)
-            if not (support := dict(survey())[candidate]).ready:
-                raise UnavailableError(support.detail)
+            best_device(candidate)
         except (UnavailableError, MissingExtraError) as error:
             reasons.append(f"Not {candidate}: {error}.")
         else:

@@ -55,7 +55,7 @@ def app_for(service: Service, token: str | None) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         try:
-            await service.model.warm_up()
+            await service.warm_up()
             yield
         finally:
             await service.aclose()

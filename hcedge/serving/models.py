@@ -25,15 +25,10 @@ class ServedModel:
     def __init__(self, classifier: Classifier, max_pending: int | None) -> None:
         self.classifier = classifier
         self.queue = AsyncClassifier(classifier, max_pending=max_pending)
-        self.watchdog = Watchdog(self._test)
+        self.watchdog = Watchdog(self.test)
         self.drift = DriftMonitor(classifier.bundle.baseline)
         self._users = 0
         self._unused = asyncio.Event()
-
-    async def warm_up(self) -> None:
-        """Load everything that the first requests would otherwise wait for. Raises if the model does not work."""
-        await asyncio.to_thread(self.classifier.warm_up)
-        await self._test()
 
     async def predict(self, image: bytes, caption: str | None) -> Prediction:
         with self.in_use():
@@ -66,7 +61,7 @@ class ServedModel:
             await self._unused.wait()
         await self.queue.aclose()
 
-    async def _test(self) -> None:
+    async def test(self) -> None:
         """Score a sample meme with its caption and without. They queue like requests, but are never refused."""
         with self.in_use() as classifier:
             for pair in sample_pairs():
@@ -84,19 +79,28 @@ class Service:
         # Decisions are written by one thread, so the one that arrived last wins, also across a reload.
         self._writer = ThreadPoolExecutor(1, "hcedge-known")
         self._writes = 0
+        # One thread loads every model, so that each reuses the memory pool of the ones before it.
+        self._loader = ThreadPoolExecutor(1, "hcedge-loader")
+
+    async def warm_up(self) -> None:
+        """Load everything that the first requests would otherwise wait for. Raises if the model does not work."""
+        await self._warm_up(self.model)
 
     async def reload(self, load: Callable[[], Classifier]) -> None:
         """Load and warm a new model, swap it in, and close the old one. After any failure the old one keeps serving."""
         try:
-            fresh = await self._load(load)
+            await self._replace(load)
         except Exception as error:
-            self.failed_reloads += 1
-            log.warning("The reload failed, so model %s keeps serving: %s", self.model.classifier.identity, error)
+            failure = str(error) or type(error).__name__
         else:
-            old, self.model = self.model, fresh
-            await _retire(old)
+            failure = None
+        await self._on_loader(release_freed_memory)  # By now nothing refers to the model that is out of service.
+        if failure is None:
             self.reloads += 1
-            log.info("Reloaded: model %s is serving", fresh.classifier.identity)
+            log.info("Reloaded: model %s is serving", self.model.classifier.identity)
+        else:
+            self.failed_reloads += 1
+            log.warning("The reload failed, so model %s keeps serving: %s", self.model.classifier.identity, failure)
 
     async def write(self, decide: Callable[[Classifier], _Result]) -> tuple[_Result, str]:
         """Make one change to the known memes. Return its result, and the identity of the model that made it."""
@@ -114,18 +118,20 @@ class Service:
         """Finish the work that was accepted. This leaves the current classifier open for its owner to close."""
         await self.model.drain()
         self._writer.shutdown()
+        self._loader.shutdown()
 
-    async def _load(self, load: Callable[[], Classifier]) -> ServedModel:
-        model = ServedModel(await asyncio.to_thread(load), self._max_pending)
+    async def _replace(self, load: Callable[[], Classifier]) -> None:
+        spare = ServedModel(await self._on_loader(load), self._max_pending)
         try:
-            await model.warm_up()
-        except Exception:
-            await _retire(model)
-            raise
-        return model
+            await self._warm_up(spare)
+            spare, self.model = self.model, spare
+        finally:
+            await spare.drain()
+            await self._on_loader(spare.classifier.close)
 
+    async def _warm_up(self, model: ServedModel) -> None:
+        await self._on_loader(model.classifier.warm_up)
+        await model.test()
 
-async def _retire(model: ServedModel) -> None:
-    await model.drain()
-    await asyncio.to_thread(model.classifier.close)
-    await asyncio.to_thread(release_freed_memory)
+    async def _on_loader(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._loader, work)

@@ -8,8 +8,10 @@ import pytest
 import ray
 
 from hcedge import Classifier
-from hcedge.backfill import ship
+from hcedge.backends.devices import Request
+from hcedge.backfill import placement, ship
 from hcedge.backfill.placement import NODE_ID, Node, Placement, choose
+from hcedge.bundle.index import Bundle
 from hcedge.errors import DeviceError, UnavailableError
 
 PLAIN = Node("plain", "host-a", cores=6, gpus=0)
@@ -33,6 +35,22 @@ def test_a_device_that_was_asked_for_is_used_or_refused():
         choose([PLAIN, CPU_WHEEL], "cuda", None)
     with pytest.raises(DeviceError, match="room for an actor with 8 cores"):
         choose([PLAIN, PLAIN], "auto", 8)
+
+
+def test_a_worker_reports_what_is_absent_and_raises_for_what_is_broken(bundle, monkeypatch):
+    request, faults = Request(bundle, Bundle.read(bundle)), {"tensorrt": UnavailableError("it is not installed")}
+
+    def best_device(kind):
+        if kind in faults:
+            raise faults[kind]
+
+    monkeypatch.setattr(placement, "best_device", best_device)
+    assert placement._obstacle(request, "auto") is None
+    assert placement._obstacle(request, "tensorrt") == "Not tensorrt: it is not installed."
+    assert "no cpu int8 variant for cuda" in placement._obstacle(Request(bundle, request.bundle, "int8", "cpu"), "auto")
+    faults["cuda"] = DeviceError("the driver failed")
+    with pytest.raises(DeviceError, match="the driver failed"):
+        placement._obstacle(request, "auto")
 
 
 @pytest.fixture

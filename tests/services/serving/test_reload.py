@@ -1,14 +1,15 @@
-"""SIGHUP on a real server process, under load."""
+"""Replacing the model of a running server."""
 
+import asyncio
 import json
 import shutil
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
-
 from hcedge import Classifier
+from hcedge.serving.models import Service
 from tests.services.serving.servers import get, logged, metric, post, serving
 
 CLIENTS = 16
@@ -20,8 +21,8 @@ def set_threshold(bundle, threshold):
     (bundle / "bundle.json").write_text(json.dumps(index))
 
 
-def test_reloads_under_load_fail_no_request_and_keep_nothing_of_the_old_models(bundle_copy, pair):
-    stop, labels, usage = threading.Event(), {}, []
+def test_reloads_under_load_fail_no_request_and_name_the_model_that_decided(bundle_copy, pair):
+    stop, labels = threading.Event(), {}
 
     def client():
         answers = []
@@ -30,25 +31,22 @@ def test_reloads_under_load_fail_no_request_and_keep_nothing_of_the_old_models(b
         return answers
 
     with serving(bundle_copy) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        process = psutil.Process(server.process.pid)
         first = post(server, *pair).json()
         labels[first["model"]] = first["label"]
         clients = [pool.submit(client) for _ in range(CLIENTS)]
         try:
-            for threshold in (0, 1) * 2:
+            for threshold in (0, 1, 0):
                 set_threshold(bundle_copy, threshold)
                 server.process.send_signal(signal.SIGHUP)
                 model = logged(server.process, "Reloaded").split()[2]
                 labels[model] = 1 - threshold
                 assert post(server, *pair).json()["model"] == get(server, "/health").json()["model"] == model
-                usage.append(process.memory_info().rss + sum(child.memory_info().rss for child in process.children()))
         finally:
             stop.set()
         responses = [response for running in clients for response in running.result()]
     assert {response.status_code for response in responses} == {200}
     assert len(labels) == 3
     assert all(labels[answer["model"]] == answer["label"] for answer in (response.json() for response in responses))
-    assert usage[-1] < 1.25 * usage[1]
 
 
 def test_a_bad_bundle_leaves_the_old_one_serving_with_its_options(bundle, bundle_copy, pair, tmp_path):
@@ -73,3 +71,26 @@ def test_a_bad_bundle_leaves_the_old_one_serving_with_its_options(bundle, bundle
         logged(server.process, "Reloaded")
         assert post(server, *pair).json() == before
         assert [metric(server, f"hcedge_{name}_total") for name in ("reloads", "failed_reloads")] == [1, 3]
+
+
+def test_a_model_that_is_out_of_service_is_freed_whether_it_was_replaced_or_failed_its_warm_up(bundle, pair):
+    loaded = []
+
+    def load(*, broken=False):
+        classifier = Classifier(bundle, "cpu", "fp32", threads=1)
+        loaded.append(weakref.ref(classifier))
+        if broken:
+            classifier.backend.run = lambda _: 1 / 0
+        return classifier
+
+    async def run():
+        service = Service(load())
+        await service.model.predict(*pair)
+        await service.reload(load)
+        assert [alive() is not None for alive in loaded] == [False, True]
+        await service.reload(lambda: load(broken=True))
+        assert [alive() is not None for alive in loaded] == [False, True, False]
+        assert (await service.model.predict(*pair)).error is None
+        await service.aclose()
+
+    asyncio.run(run())

@@ -1,5 +1,6 @@
 """A real server process on loopback: its answers, its bounds and its signals."""
 
+import io
 import re
 import signal
 import socket
@@ -12,6 +13,7 @@ import psutil
 import pytest
 import requests
 import urllib3
+from PIL import Image
 
 from hcedge import Classifier, HcedgeError
 from hcedge.serving import serve
@@ -98,6 +100,18 @@ def test_overload_gets_503_and_health_still_answers(server, slow_image):
         assert requests.get(f"{server.url}/health", timeout=30).ok
         outcomes = {(response.status_code, response.headers.get("Retry-After")) for response in responses}
     assert outcomes == {(200, None), (503, "1")}
+
+
+def test_costly_uploads_are_refused_and_an_ordinary_one_among_them_is_answered(server, pair):
+    """Without their limits, these would take minutes or gigabytes, and `post` would time out."""
+    Image.new("L", (4000, 4000)).save(jpeg := io.BytesIO(), "JPEG", progressive=True)
+    data = jpeg.getvalue()[:-2]
+    many_scans = data + data[data.rindex(b"\xff\xda") :] * 5000 + b"\xff\xd9"
+    Image.new("1", (60_000_000, 1)).save(one_row := io.BytesIO(), "PNG")
+    uploads = [(many_scans, "tea"), (one_row.getvalue(), "tea")] * 3 + [pair]
+    with ThreadPoolExecutor(len(uploads)) as pool:
+        statuses = list(pool.map(lambda upload: post(server, *upload).status_code, uploads))
+    assert statuses == [422] * 6 + [200]
 
 
 def test_uploads_share_a_bound_on_memory(server):
