@@ -38,7 +38,7 @@ class _Sessions:
     """One process's sessions, by graph and by whether they belong to the single-threaded twin."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.open: dict[tuple[str, bool], Any] = {}
 
 
@@ -67,19 +67,9 @@ class CpuBackend(Backend):
     def single_threaded(self) -> "CpuBackend":
         """Return a twin whose graphs run on the caller's thread alone. Cores that never wait for each other do more.
 
-        The twin holds the weights a second time, so it is loaded when it is first asked for.
+        The twin holds a graph's weights a second time, so it loads each graph when it first runs it.
         """
-        if (twin := self._twin) is None:
-            return self
-        try:
-            for name, signature in self.signatures.items():
-                if not signature.lazy:
-                    twin._session(name)
-        except BundleError as error:
-            log.warning("Concurrent calls will share their threads, which is slower: %s", error)
-            self._twin = None
-            return self
-        return twin
+        return self._twin or self
 
     def close(self) -> None:
         """A call that is running keeps its session until it ends."""
@@ -90,7 +80,9 @@ class CpuBackend(Backend):
         return {name: self._run(name, batch) for name, batch in batches.items()}
 
     def _run(self, name: str, batch: Batch) -> Batch:
-        session, outputs = self._session(name), list(self.signatures[name].outputs)
+        signature = self.signatures[name]
+        session = self._session(name, twin=self._is_twin and not signature.save_memory)
+        outputs = list(signature.outputs)
         try:
             return dict(zip(outputs, session.run(outputs, batch), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -103,16 +95,25 @@ class CpuBackend(Backend):
         """
         return self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _Sessions())
 
-    def _session(self, name: str) -> Any:
-        sessions, twin = self._sessions(), self._is_twin and not self.signatures[name].save_memory
+    def _session(self, name: str, *, twin: bool) -> Any:
+        sessions = self._sessions()
         if (name, twin) not in sessions.open:
             with sessions.lock:
-                if (graph := self._graphs.get(name)) is None:
-                    raise ValueError(CLOSED)
                 if (name, twin) not in sessions.open:
-                    with graph.on_disk() as path:
-                        sessions.open[name, twin] = self._load(name, path, twin=twin)
+                    sessions.open[name, twin] = self._load_later(name, twin=twin)
         return sessions.open[name, twin]
+
+    def _load_later(self, name: str, *, twin: bool) -> Any:
+        if (graph := self._graphs.get(name)) is None:
+            raise ValueError(CLOSED)
+        try:
+            with graph.on_disk() as path:
+                return self._load(name, path, twin=twin)
+        except BundleError as error:
+            if not twin:
+                raise
+            log.warning("Concurrent calls will share the %s graph's threads, which is slower: %s", name, error)
+            return self._session(name, twin=False)
 
     def _load(self, name: str, path: Path, *, twin: bool) -> Any:
         threads = 1 if twin else self.call_threads

@@ -122,5 +122,3 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
         if strays := named - {folder / self.weights.path}:
             raise BundleError(f"{path} would read {strays.pop()}, which is not its weights file")
         return GraphFile(path, self.signature, (Snapshot(onnx, folder), Snapshot(self.weights, folder)))
-
-    confined = open

@@ -120,6 +120,10 @@ class IBuilderConfig:
         self._tf32 = flag != BuilderFlag.TF32
 
 
+class _Network(dict):
+    num_layers = 0  # `test_turing.py` checks the code that reads layers, with the real builder.
+
+
 class Builder:
     __slots__ = ("_logger",)
 
@@ -129,7 +133,7 @@ class Builder:
 
     def create_network(self, flags):
         require(flags == 1 << NetworkDefinitionCreationFlag.STRONGLY_TYPED, "the network must be strongly typed")
-        return {}
+        return _Network()
 
     def create_optimization_profile(self):
         return IOptimizationProfile()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hcedge.backends.gpu.driver import OUT_OF_MEMORY, Gpu, UnusableGpuError
+from hcedge.backends.trt.turing import expand_fp32_products
 from hcedge.bundle.graphs import Shape
 from hcedge.errors import DeviceError, OutOfMemoryError, UnavailableError, install_command
 from hcedge.host.progress import log
@@ -108,6 +109,8 @@ class Library:
         parsed = parser.parse_from_file(str(graph))
         self._errors.extend(str(parser.get_error(index)) for index in range(parser.num_errors))
         self.checked(parsed, f"read {graph.name}")
+        if self.portable and gpu and gpu.capability == _TURING:
+            expand_fp32_products(trt, network)
         config = builder.create_builder_config()
         for profile in profiles:
             shapes = builder.create_optimization_profile()

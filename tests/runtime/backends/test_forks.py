@@ -97,11 +97,17 @@ def test_weights_that_change_before_they_are_loaded_are_refused(bundle_copy):
 def test_a_lazy_graph_is_loaded_on_first_use_from_what_was_verified(bundle_copy, fp32, loads):
     graph = open_graphs(bundle_copy)["text"]
     backend = ort.CpuBackend({"text": replace(graph, signature=msgspec.structs.replace(graph.signature, lazy=True))}, 2)
-    backend.single_threaded()
     assert loads == []
     overwrite(bundle_copy)
     assert text_features(backend) == pytest.approx(text_features(fp32.backend), abs=1e-5)
     assert loads == [("text", 2)]
+
+
+def test_the_twin_loads_only_the_graphs_that_it_runs(bundle, loads):
+    backend = ort.CpuBackend(open_graphs(bundle), 2)
+    loads.clear()
+    text_features(backend.single_threaded())
+    assert loads == [("text", 1)]
 
 
 def test_threads_load_each_graph_once_after_a_fork(bundle, loads, monkeypatch):
