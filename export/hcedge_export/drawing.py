@@ -48,7 +48,7 @@ def draw_shape(colour: str, rng: random.Random) -> Image.Image:
 
 
 def write_samples(folder: Path, name: str, count: int) -> Path:
-    """A manifest whose label is 1 when the caption names another colour than the shape has.
+    """Write a manifest whose label is 1 when the caption names another colour than the shape has.
 
     Each image comes once with a right caption and once with a wrong one, and each colour is named as often rightly as
     wrongly, so neither the image nor the caption alone says anything about the label.
@@ -70,7 +70,7 @@ def write_samples(folder: Path, name: str, count: int) -> Path:
 
 
 def probe(index: int) -> tuple[Image.Image, str]:
-    """Probes range over flat colour, noise, soft blobs and lettered shapes, and over empty, odd and long captions."""
+    """Draw one probe. Probes cover flat colour, noise, blobs and lettered shapes, and empty, odd and long captions."""
     rng = random.Random(index)
     colour = rng.choice(list(COLOURS))
     phrase = rng.choice(_PHRASES).format(colour)

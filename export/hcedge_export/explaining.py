@@ -12,6 +12,7 @@ from hcedge.bundle.settings import main_outputs
 from hcedge.errors import ManifestError
 from hcedge.evaluation.parity import truth_if_any
 from hcedge.host.progress import log, progress
+from hcedge.inference.decisions import identity
 from hcedge.inference.score_table import Failure
 from hcedge.inputs.limits import Limits
 from hcedge.manifests import Meme, Memes, as_manifest
@@ -25,13 +26,17 @@ from hcedge_export.model.upstream import Assumptions
 
 _DIRECTION_SHARE, _MATRIX_SHARE = 0.2, 0.1
 _SHOWN = 10
+_RESTARTS = 10
+_GRAM_COLUMNS = 8192  # This many columns are converted to float at a time.
 
 
 @dataclass(frozen=True)
 class Explanation:
     summary: str
+    model: str
+    """The identity of the model, as its PyTorch reference has it."""
     clusters: list[list[Meme]]
-    """The largest first, and in each the memes nearest its centre first."""
+    """The largest cluster comes first. Within each, the memes nearest its centre come first."""
     failures: list[Failure]
 
 
@@ -45,7 +50,7 @@ def explain(
     limits: Limits | None = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> Explanation:
-    """Cluster the memes labelled hateful by their trigger vectors. Without labels, those that the model flags."""
+    """Cluster the memes labelled hateful by their trigger vectors. Without labels, cluster the flagged ones."""
     model, manifest = load_model(model, assumptions), as_manifest(memes)
     head, outputs = model.head.eval(), main_outputs(model.outputs)
     if not (head.shape.is_cross or head.shape.fusion == "align"):
@@ -72,11 +77,14 @@ def explain(
         f"{len(hateful)} memes {'flagged by the model' if truth is None else 'labelled hateful'}, by trigger vector"
     )
     grouped = [[hateful[row] for row in rows] for rows in cluster(vectors, clusters, seed)]
-    return Explanation(summary, grouped, [result for result in results if isinstance(result, Failure)])
+    name = identity(model.fingerprint, "pytorch-reference", model.outputs, model.preprocessing)
+    return Explanation(
+        f"{summary}, for the model {name}", name, grouped, [result for result in results if isinstance(result, Failure)]
+    )
 
 
 def direction(head: Head, outputs: int) -> Tensor:
-    """D: the gradient of the loss for the non-hateful class, at an interaction matrix of 0."""
+    """Return the paper's D: the gradient of the loss for the non-hateful class, at an interaction matrix of 0."""
     matrix = torch.zeros(1, head.shape.fused_width, requires_grad=True)
     logits = head.classifier(matrix)[:, :outputs]
     loss = functional.binary_cross_entropy_with_logits(logits, torch.zeros_like(logits))
@@ -87,21 +95,25 @@ def direction(head: Head, outputs: int) -> Tensor:
 
 
 def tails(values: Tensor, share: float) -> Tensor:
-    """Which values are among the highest or the lowest `share`."""
+    """Return which values are among the highest or the lowest `share`."""
     low, high = np.quantile(values.numpy(), [share, 1 - share])
     return (values <= float(low)) | (values >= float(high))
 
 
 def cluster(vectors: list[Tensor], count: int, seed: int) -> list[list[int]]:
-    """k-means on binary vectors. Long ones first move to one dimension for each meme, which keeps all distances."""
+    """Run k-means on binary vectors, and return each cluster's rows.
+
+    Vectors with more entries than there are memes are first embedded by the eigenvectors of their Gram matrix, which
+    keeps every distance and needs only one dimension for each meme.
+    """
     from sklearn.cluster import KMeans
 
     points = torch.stack(vectors)
     if points.shape[1] > len(points):
-        gram = sum((part @ part.T).double() for part in map(Tensor.float, points.split(8192, dim=1)))
+        gram = sum((part @ part.T).double() for part in map(Tensor.float, points.split(_GRAM_COLUMNS, dim=1)))
         values, axes = torch.linalg.eigh(gram)
         points = axes * values.clamp(min=0).sqrt()
-    distances = KMeans(count, n_init=10, random_state=seed).fit_transform(points.double().numpy())
+    distances = KMeans(count, n_init=_RESTARTS, random_state=seed).fit_transform(points.double().numpy())
     typical_first = distances.min(axis=1).argsort(kind="stable")
     members = ([int(row) for row in typical_first if distances[row].argmin() == index] for index in range(count))
     return sorted(filter(None, members), key=len, reverse=True)

@@ -8,7 +8,7 @@ import numpy as np
 from hcedge.arrays import Flags, Floats, Integers, Interval
 from hcedge.bundle.settings import Output
 from hcedge.evaluation import metrics
-from hcedge.evaluation.intervals import bootstrap
+from hcedge.evaluation.intervals import bootstrap, wilson
 from hcedge.evaluation.metrics import Confusion
 
 
@@ -19,6 +19,8 @@ class LabelledScores:
     outputs: tuple[Output, ...]
     truth: Flags
     scores: Floats
+    decisions: Flags | None = None
+    """The decisions as they were made, which known memes can override. By default, the thresholds decide."""
 
     @property
     def thresholds(self) -> Floats:
@@ -26,20 +28,21 @@ class LabelledScores:
 
     @property
     def flagged(self) -> Flags:
-        return self.scores >= self.thresholds
+        return self.scores >= self.thresholds if self.decisions is None else self.decisions
 
     @property
     def right(self) -> Flags:
         return np.asarray(np.all(self.flagged == self.truth, axis=1))
 
     def where(self, rows: Flags | Integers) -> "LabelledScores":
-        return LabelledScores(self.outputs, self.truth[rows], self.scores[rows])
+        decisions = None if self.decisions is None else self.decisions[rows]
+        return LabelledScores(self.outputs, self.truth[rows], self.scores[rows], decisions)
 
     def summary(self) -> dict[str, float | None]:
-        return metrics.summary(self.truth, self.scores, self.thresholds)
+        return metrics.summary(self.truth, self.scores, self.thresholds, self.decisions)
 
     def majority(self) -> "LabelledScores":
-        """The baseline that gives every meme the commoner answer."""
+        """Return the baseline that gives every meme the commoner answer."""
         answers = np.broadcast_to(self.truth.mean(axis=0) > 0.5, self.truth.shape)
         return LabelledScores(tuple(Output(output.name) for output in self.outputs), self.truth, answers.astype(float))
 
@@ -59,14 +62,14 @@ class Figures(msgspec.Struct, kw_only=True):
     weighted_f1: float
     macro_f1: float
     micro_f1: float | None = None
-    """Multi-label only."""
+    """Only a multi-label model has this."""
     auroc: float | None
     average_precision: float | None
     intervals: dict[str, Interval]
-    """95% bootstrap intervals of the metrics above."""
+    """The 95% intervals of the metrics above."""
     classes: list[ClassFigures]
     confusion: Confusion
-    """For multi-label, summed over the labels."""
+    """For a multi-label model, these counts are summed over the labels."""
 
 
 class Difference(msgspec.Struct):
@@ -83,14 +86,14 @@ def figures(scored: LabelledScores) -> Figures:
     return Figures(
         rows=len(scored.truth),
         **scored.summary(),  # type: ignore[arg-type]
-        intervals=bootstrap(lambda rows: scored.where(rows).summary(), len(scored.truth)),
+        intervals=_intervals(scored),
         classes=[ClassFigures(n, c.support, c.precision, c.recall, c.f1) for n, c in zip(names, counts, strict=True)],
         confusion=Confusion.count(scored.truth, scored.flagged),
     )
 
 
 def differences(new: LabelledScores, old: LabelledScores) -> dict[str, Difference]:
-    """Both models get the same resamples, so the luck of the draw cancels."""
+    """Compare two models by a paired bootstrap: both get the same resamples, so the luck of the draw cancels."""
 
     def pairs(rows: Integers) -> dict[str, tuple[float, float]]:
         ours, theirs = new.where(rows).summary(), old.where(rows).summary()
@@ -98,3 +101,23 @@ def differences(new: LabelledScores, old: LabelledScores) -> dict[str, Differenc
 
     intervals = bootstrap(lambda rows: {name: a - b for name, (a, b) in pairs(rows).items()}, len(new.truth))
     return {name: Difference(a, b, a - b, intervals[name]) for name, (a, b) in pairs(np.arange(len(new.truth))).items()}
+
+
+def _intervals(scored: LabelledScores) -> dict[str, Interval]:
+    """Bootstrap each metric, and use Wilson's interval where the bootstrap's has no width.
+
+    If the memes hold no hit, or no mistake, then neither does any resample. That shows too few memes, not certainty.
+    """
+    rows, counts = len(scored.truth), Confusion.count(scored.truth, scored.flagged)
+    rarer_class = min(counts.support, counts.mirrored().support, rows)
+    trials = {
+        "micro_f1": min(counts.support + counts.false_positives, rows),
+        "auroc": rarer_class,
+        "average_precision": min(counts.support, rows),
+    }
+    intervals = bootstrap(lambda resample: scored.where(resample).summary(), rows)
+    for name, (low, high) in intervals.items():
+        if low == high:
+            count = trials.get(name, rows)
+            intervals[name] = wilson(low * count, count)
+    return intervals

@@ -1,4 +1,4 @@
-"""Memes that belong together: slices, duplicates and confounders."""
+"""Grouping memes into slices, duplicates and confounders."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -24,11 +24,11 @@ class Confounders(msgspec.Struct):
     pairs: int
     both_right: float
     accuracy: float
-    """Over the memes that are in any such pair."""
+    """The accuracy on the memes that are in any such pair."""
 
 
 def slice_rows(memes: Sequence[Meme], column: str) -> dict[str, list[int]]:
-    """The rows of each value of a column. A meme whose value is a list is in the slice of each item."""
+    """Return the rows of each value of a column. A meme whose value is a list is in the slice of each item."""
     rows = defaultdict(list)
     for row, meme in enumerate(memes):
         value = next((value for name, value in meme.fields.items() if column_key(name) == column_key(column)), None)
@@ -42,12 +42,12 @@ def slice_rows(memes: Sequence[Meme], column: str) -> dict[str, list[int]]:
 
 
 def duplicates(memes: Sequence[Meme], keys: Sequence[Hashable]) -> list[list[str | int]]:
-    """The ids of each set of memes with the same key."""
+    """Return the ids of each set of memes with the same key."""
     return [[memes[row].id for row in rows] for rows in _sharing(keys)]
 
 
 def confounders(scored: LabelledScores, keys: Sequence[Hashable]) -> Confounders | None:
-    """Among memes with the same key. An empty key is shared with nothing."""
+    """Measure the pairs of memes that have the same key and different labels. An empty key pairs with nothing."""
     right = scored.right
     pairs = right_pairs = 0
     involved: list[int] = []

@@ -1,4 +1,4 @@
-"""95% intervals."""
+"""95% confidence intervals for proportions, quantiles and arbitrary statistics."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ _RESAMPLES = 1000
 
 
 def wilson(successes: float, trials: int) -> Interval:
-    """Wilson's score interval for a proportion. Unlike the normal interval, it holds near 0 and 1."""
+    """Return Wilson's score interval for a proportion. Unlike the normal interval, it holds near 0 and 1."""
     if not trials:
         return 0.0, 1.0
     centre = (successes + _Z**2 / 2) / (trials + _Z**2)
@@ -36,7 +36,7 @@ def quantile_interval(fractions: Floats, quantile: float) -> Interval:
 
 
 def bootstrap(statistics: Callable[[Integers], Mapping[str, float | None]], rows: int) -> dict[str, Interval]:
-    """Seeded percentile intervals. `statistics` takes row indices, and gives None for what they leave undefined."""
+    """Return seeded percentile intervals. `statistics` takes row indices, and gives None for an undefined value."""
     random = np.random.default_rng(0)
     samples = defaultdict(list)
     for _ in range(_RESAMPLES):

@@ -31,29 +31,34 @@ class Confusion(msgspec.Struct, frozen=True):
         return self.true_positives / max(self.support, 1)
 
     @property
+    def false_positive_rate(self) -> float | None:
+        negatives = self.true_negatives + self.false_positives
+        return self.false_positives / negatives if negatives else None
+
+    @property
     def f1(self) -> float:
         return 2 * self.true_positives / max(self.support + self.true_positives + self.false_positives, 1)
 
     def mirrored(self) -> "Confusion":
-        """The counts with the negative class taken as the positive one."""
+        """Return the counts with the negative class taken as the positive one."""
         return Confusion(self.true_positives, self.false_negatives, self.false_positives, self.true_negatives)
 
 
 def classes(truth: Flags, flagged: Flags) -> list[Confusion]:
-    """From [memes, outputs]: the counts of each label, or with one output those of its two classes."""
+    """Count each label of [memes, outputs]. With one output, count its negative and its positive class."""
     counts = [Confusion.count(*columns) for columns in zip(truth.T, flagged.T, strict=True)]
     return counts if len(counts) > 1 else [counts[0].mirrored(), counts[0]]
 
 
-def summary(truth: Flags, scores: Floats, thresholds: Floats) -> dict[str, float | None]:
-    """The headline metrics of [memes, outputs]. None is a metric that these memes leave undefined.
+def summary(truth: Flags, scores: Floats, thresholds: Floats, flagged: Flags | None = None) -> dict[str, float | None]:
+    """Compute the headline metrics of [memes, outputs]. A metric that these memes leave undefined is None.
 
     For multi-label, accuracy asks for every label to be right, and AUROC and average precision are means over the
-    labels that have them.
+    labels that have them. `flagged` gives the decisions, if the thresholds alone did not make them.
     """
-    flagged = scores >= thresholds
+    flagged = scores >= thresholds if flagged is None else flagged
     counts = classes(truth, flagged)
-    # Of two classes, scikit-learn averages only those that occur. Of labels, all.
+    # scikit-learn averages over every label, but only over those of two classes that occur.
     averaged = counts if truth.shape[1] > 1 else [c for c in counts if c.support or c.false_positives]
     return {
         "accuracy": float(np.all(truth == flagged, axis=1).mean()),
@@ -71,7 +76,7 @@ def macro(metric: Callable[[Flags, Floats], float | None], truth: Flags, scores:
 
 
 def auroc(truth: Flags, scores: Floats) -> float | None:
-    """The chance that a positive outscores a negative, with ties as half. None if a class is absent."""
+    """Return the chance that a positive outscores a negative, counting ties as half, or None if a class is absent."""
     positives, negatives = scores[truth], np.sort(scores[~truth])
     if not len(positives) or not len(negatives):
         return None
@@ -87,7 +92,7 @@ def average_precision(truth: Flags, scores: Floats) -> float | None:
 
 
 def sweep(truth: Flags, scores: Floats) -> tuple[Floats, Integers, Integers]:
-    """Each distinct score from the highest down, with the positives and all the memes that reach it."""
+    """Return each distinct score from the highest down, with how many positives and how many memes reach it."""
     order = np.argsort(-scores)
     ranked = scores[order]
     last = np.append(np.flatnonzero(np.diff(ranked)), len(ranked) - 1)

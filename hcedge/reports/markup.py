@@ -1,4 +1,4 @@
-"""Pages as element trees. Text only ever enters as text, and the serialiser escapes it."""
+"""Building HTML pages as element trees. Text enters only as text nodes, which the serialiser escapes."""
 
 import base64
 import io
@@ -15,6 +15,7 @@ from hcedge.reports.tables import Section
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _THUMBNAIL = (360, 360)
+_THUMBNAIL_QUALITY = 75
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1040px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.6em } h2 { font-size: 1.15em; margin: 1.8em 0 .5em } p { white-space: pre-line }
@@ -30,7 +31,7 @@ img { width: 190px; height: 190px; object-fit: contain; background: #eef1f5 }
 
 
 def tag(name: str, *children: Element | str, **attributes: object) -> Element:
-    """`class_` is class, and `stroke_width` is stroke-width."""
+    """Make an element. Write `class_` for the attribute class, and `stroke_width` for stroke-width."""
     element = Element(name, {key.strip("_").replace("_", "-"): str(value) for key, value in attributes.items()})
     for child in children:
         if isinstance(child, str):
@@ -49,7 +50,7 @@ def sections(parts: Iterable[Section]) -> list[Element]:
 
 
 def contact_sheet(title: str, memes: Iterable[tuple[Meme, str]], embed: Limits | None) -> list[Element]:
-    """Each meme's id and a note. Only with `embed` are its image and caption in the page, blurred until clicked."""
+    """List each meme's id and a note. With `embed`, also show its image and caption, blurred until clicked."""
 
     def card(meme: Meme, note: str) -> Element:
         hidden = []
@@ -79,6 +80,6 @@ def _thumbnail(meme: Meme, limits: Limits) -> list[Element]:
         picture, data = next(images.frames(meme.image, limits))[1].copy(), io.BytesIO()
         picture.thumbnail(_THUMBNAIL)
         picture.info.clear()
-        picture.save(data, "JPEG", quality=75)
+        picture.save(data, "JPEG", quality=_THUMBNAIL_QUALITY)
         return [tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}", alt="meme")]
     return []

@@ -1,22 +1,24 @@
-"""The pages of `eval` and `parity`. With `embed`, the limits for decoding them, the worst memes are in the page."""
+"""The pages of `eval` and `parity`. The worst memes are embedded only if `embed` gives limits to decode them with."""
 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from hcedge.evaluation.accuracy import EvaluationDetails
+from hcedge.evaluation.accuracy import Evaluation, EvaluationDetails
 from hcedge.evaluation.figures import LabelledScores
-from hcedge.evaluation.metrics import Confusion, sweep
+from hcedge.evaluation.metrics import auroc, average_precision, sweep
 from hcedge.evaluation.parity import ParityDetails
+from hcedge.evaluation.thresholds import ThresholdFigures
 from hcedge.inference.score_table import Failure
 from hcedge.inputs.limits import Limits
 from hcedge.reports import tables
 from hcedge.reports.markup import contact_sheet, page, sections, tag
-from hcedge.reports.plots import BLUE, GREY, RED, dots, line, plot
+from hcedge.reports.plots import BLUE, GREY, RED, Marker, dots, line, markers, plot
 
 _WORST = 10
 _FAILURES = 100
+_LEGEND = "Each dot is a threshold, and red is the one in use. Point at a dot for its figures."
 
 
 def evaluation_page(details: EvaluationDetails, embed: Limits | None) -> str:
@@ -32,7 +34,8 @@ def evaluation_page(details: EvaluationDetails, embed: Limits | None) -> str:
         sheets += (
             contact_sheet(title, zip((details.memes[row] for row in rows), notes, strict=True), embed) if rows else []
         )
-    curves = tag("div", *_curves(scored.where(details.run.scored)), class_="row")
+    plots = list(_curves(scored.where(details.run.scored), details.evaluation))
+    curves = tag("div", *plots, *([tag("p", _LEGEND)] if plots else []), class_="row")
     return page("Evaluation", headline, metrics, curves, *rest, *sheets, *_failures(details.evaluation.failures))
 
 
@@ -53,29 +56,40 @@ def parity_page(details: ParityDetails, embed: Limits | None) -> str:
     return page("Parity", *sections(tables.parity_sections(report)), scatter, *worst, *_failures(report.failures))
 
 
-def _curves(scored: LabelledScores) -> Iterator[Element]:
-    """For multi-label, over all labels pooled."""
-    truth = scored.truth.ravel()
+def _curves(scored: LabelledScores, evaluation: Evaluation) -> Iterator[Element]:
+    """Draw the ROC and precision-recall curves, with the table's thresholds on them. Several labels are pooled."""
+    truth, scores = scored.truth.ravel(), scored.scores.ravel()
     if truth.all() or not truth.any():
         return
-    _, hits, flagged = sweep(truth, scored.scores.ravel())
+    _, hits, flagged = sweep(truth, scores)
     recall, false_rate = hits / truth.sum(), (flagged - hits) / np.sum(~truth)
-    here = Confusion.count(scored.truth, scored.flagged)
+    in_use_first = sorted(evaluation.thresholds, key=lambda row: row.threshold != evaluation.threshold)
+    rows = [row for row in in_use_first if row.precision is not None]
+
+    def marker(row: ThresholdFigures, x: float | None, y: float | None) -> Marker:
+        details = (
+            f"Threshold {row.threshold:.4g}: precision {tables.percent(row.precision)}, "
+            f"recall {tables.percent(row.recall)}, false-positive rate {tables.percent(row.false_positive_rate)}, "
+            f"flag rate {tables.percent(row.flag_rate)}"
+        )
+        return Marker(x or 0, y or 0, f"{row.threshold:.2g}", details, RED if row is in_use_first[0] else BLUE)
+
+    pooled = "Pooled " if len(scored.outputs) > 1 else ""
     yield plot(
-        "ROC. The dot is the stored threshold",
+        f"{pooled}ROC: area {tables.percent(auroc(truth, scores))}",
         "false-positive rate",
         "recall",
         line([0, 1], [0, 1], GREY, 1),
         line(np.append(0, false_rate), np.append(0, recall), BLUE),
-        dots([1 - here.mirrored().recall], [here.recall], RED, 5),
+        markers(marker(row, row.false_positive_rate, row.recall) for row in rows),
     )
     yield plot(
-        "Precision and recall",
+        f"{pooled}Precision and recall: average {tables.percent(average_precision(truth, scores))}",
         "recall",
         "precision",
         line([0, 1], [float(truth.mean())] * 2, GREY, 1),
         line(recall, hits / flagged, BLUE),
-        dots([here.recall], [here.precision], RED, 5),
+        markers(marker(row, row.recall, row.precision) for row in rows),
     )
 
 

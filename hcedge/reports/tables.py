@@ -1,14 +1,18 @@
-"""Reports as rows of text, and rows as a terminal or Markdown table. The first row is the header."""
+"""Turning reports into rows of text, and rows into a terminal or Markdown table. The first row is the header."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from hcedge.arrays import Interval
 from hcedge.bundle.index import Variant
 from hcedge.bundle.parity import Parity
 from hcedge.evaluation.accuracy import Comparison, Evaluation
+from hcedge.evaluation.drift import DRIFT_LIMIT, MIN_MEMES, Drift
 from hcedge.evaluation.figures import Figures
 from hcedge.evaluation.gate import describe_limit
 from hcedge.evaluation.latency import Benchmark
 from hcedge.evaluation.parity import ParityReport
+from hcedge.evaluation.survival import Survival
 from hcedge.host.progress import printable
 
 Table = Sequence[Sequence[str]]
@@ -29,6 +33,7 @@ _MEASURES = {
     "same_decision": "same decision",
     "same_when_flagged": "same, where either side flags",
     "auroc_drop": "AUROC drop",
+    "same_words": "same words",
 }
 
 
@@ -44,6 +49,12 @@ def markdown(table: Table) -> str:
 
 def percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction:.1%}"
+
+
+def percent_range(interval: Interval) -> str:
+    """Round the ends outwards, so that a narrow interval never reads as a single point."""
+    low, high = (round(1000 * bound, 6) for bound in interval)
+    return f"{math.floor(low) / 10:.1f}% to {math.ceil(high) / 10:.1f}%"
 
 
 def variant_rows(variants: Iterable[Variant]) -> Table:
@@ -85,17 +96,21 @@ def side_rows(parity: Parity, variant: str) -> Table:
 def parity_sections(report: ParityReport) -> list[Section]:
     parity = report.parity
     cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
-    return [
+    sections: list[Section] = [
         f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
         f"Run on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
         measure_rows(parity),
         side_rows(parity, report.variant),
     ]
+    if report.ocr is not None:
+        headline = f"With captions read by OCR, on {report.ocr.rows} memes: {report.ocr.status.upper()}"
+        sections += [headline, measure_rows(report.ocr)]
+    return sections
 
 
 def metric_rows(evaluation: Evaluation) -> Table:
     def row(name: str) -> tuple[str, ...]:
-        interval = "{:.1%} to {:.1%}".format(*evaluation.intervals[name]) if name in evaluation.intervals else ""
+        interval = percent_range(evaluation.intervals[name]) if name in evaluation.intervals else ""
         return _METRICS[name], percent(getattr(evaluation, name)), interval, percent(evaluation.majority_baseline[name])
 
     return [("", evaluation.variant, "95% interval", "always the majority"), *map(row, evaluation.majority_baseline)]
@@ -103,9 +118,8 @@ def metric_rows(evaluation: Evaluation) -> Table:
 
 def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Section]:
     counts = evaluation.confusion
-    failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
     sections: list[Section] = [
-        f"{evaluation.variant} at threshold {evaluation.threshold:.4g} on {evaluation.rows} {what}{failed}",
+        _evaluation_headline(evaluation, what),
         metric_rows(evaluation),
         [("class", "memes", "precision", "recall", "F1")]
         + [(c.name, str(c.support), *map(percent, (c.precision, c.recall, c.f1))) for c in evaluation.classes],
@@ -114,7 +128,9 @@ def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Sec
             ("labelled 0", str(counts.true_negatives), str(counts.false_positives)),
             ("labelled 1", str(counts.false_negatives), str(counts.true_positives)),
         ],
+        _threshold_rows(evaluation),
     ]
+    sections += _drift_sections(evaluation.drift) if evaluation.drift else []
     breakdowns = [("manifest", evaluation.manifests), *evaluation.slices.items()]
     sections += [_breakdown_rows(title, parts) for title, parts in breakdowns if parts]
     if evaluation.confounders:
@@ -127,12 +143,75 @@ def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Sec
         extra = sum(len(ids) - 1 for ids in evaluation.duplicates)
         first = ", ".join(map(printable, evaluation.duplicates[0][:3]))
         sections.append(f"Rows that repeat another's image and caption, and count again: {extra}. The first: {first}")
+    sections += _survival_sections(evaluation.survival) if evaluation.survival else []
     return sections + (_comparison_sections(evaluation.against) if evaluation.against else [])
+
+
+def _evaluation_headline(evaluation: Evaluation, what: str) -> str:
+    failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
+    lines = [
+        f"{evaluation.variant} at threshold {evaluation.threshold:.4g} on {evaluation.rows} {what}{failed}",
+        f"Model: {evaluation.model}",
+        evaluation.threshold_note,
+        f"Known memes made {evaluation.matches} of the decisions." if evaluation.matches else None,
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _threshold_rows(evaluation: Evaluation) -> Table:
+    title = "threshold, without known memes" if evaluation.matches else "threshold"
+    return [(title, "precision", "recall", "false-positive rate", "flag rate")] + [
+        (
+            f"{row.threshold:.4g}" + (" (in use)" if row.threshold == evaluation.threshold else ""),
+            *map(percent, (row.precision, row.recall, row.false_positive_rate, row.flag_rate)),
+        )
+        for row in evaluation.thresholds
+    ]
+
+
+def _drift_sections(drift: Drift) -> list[Section]:
+    at_export = "" if drift.baseline_flag_rate is None else f", against {percent(drift.baseline_flag_rate)} at export"
+    if drift.distance is not None:
+        verdict = (
+            "unlike the export memes, so the model may not know them" if drift.drifted else "like the export memes"
+        )
+        distance = (
+            f"{drift.distance:.2f} (image {drift.image_distance:.2f}, text {drift.text_distance:.2f}), "
+            f"against a limit of {DRIFT_LIMIT}. These memes are {verdict}."
+        )
+    elif drift.baseline_flag_rate is None:
+        distance = "not measured. It needs a bundle that was exported with memes."
+    else:
+        distance = f"not measured. It needs at least {MIN_MEMES} memes."
+    return [
+        f"Drift: {distance}\n"
+        f"Flag rate: {percent(drift.flag_rate)}{at_export}\n"
+        f"Refused for unread text: {percent(drift.unread_share)}"
+    ]
+
+
+def _survival_sections(survival: Survival) -> list[Section]:
+    rows = [
+        (
+            name.replace("_", " "),
+            percent(edit.still_flagged),
+            percent_range(edit.interval),
+            percent(edit.same_decision),
+            percent(edit.false_positive_rate),
+            str(edit.failed),
+        )
+        for name, edit in survival.edits.items()
+    ]
+    return [
+        f"Before any edit, {survival.rightly_flagged} memes are rightly flagged, "
+        f"and the false-positive rate is {percent(survival.false_positive_rate)}.",
+        [("edit", "still flagged", "95% interval", "same decision", "false-positive rate", "failed"), *rows],
+    ]
 
 
 def _breakdown_rows(title: str, parts: Mapping[str, Figures]) -> Table:
     def cell(figures: Figures, name: str) -> str:
-        interval = " ({:.0%} to {:.0%})".format(*figures.intervals[name]) if name in figures.intervals else ""
+        interval = f" ({percent_range(figures.intervals[name])})" if name in figures.intervals else ""
         return percent(getattr(figures, name)) + interval
 
     names = ("accuracy", "weighted_f1" if next(iter(parts.values())).micro_f1 is None else "micro_f1", "auroc")
@@ -142,7 +221,7 @@ def _breakdown_rows(title: str, parts: Mapping[str, Figures]) -> Table:
             str(figures.rows),
             *(cell(figures, name) for name in names),
             percent(figures.confusion.recall if figures.confusion.support else None),
-            percent(1 - benign.recall if (benign := figures.confusion.mirrored()).support else None),
+            percent(figures.confusion.false_positive_rate),
         )
         for part, figures in parts.items()
     ]
@@ -160,14 +239,14 @@ def _comparison_sections(comparison: Comparison) -> list[Section]:
         for name, change in comparison.metrics.items()
     ]
     return [
-        f"Against the older model ({comparison.variant}): {comparison.changed_decisions} of {comparison.rows} "
-        "decisions change",
+        f"Against the older model {comparison.model} ({comparison.variant}): "
+        f"{comparison.changed_decisions} of {comparison.rows} decisions change",
         [("", "new", "old", "points", "paired 95% interval"), *rows],
     ]
 
 
 def benchmark_sections(benchmark: Benchmark) -> list[Section]:
-    """One column for each variant on each device."""
+    """Give each variant on each device a column."""
     columns = [
         {
             "": timing.variant,

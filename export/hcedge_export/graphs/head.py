@@ -1,4 +1,4 @@
-"""The graph of the head, in FP32: `image_features` and `text_features` to `scores` [batch, outputs]."""
+"""Writing the head's FP32 graph, which turns `image_features` and `text_features` into `scores` [batch, outputs]."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,28 +9,35 @@ from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.model.head import Head, Perceptron
 from hcedge_export.towers.description import Linear
 
+_MIN_NORM = 1e-12  # as in torch.nn.functional.normalize
+
 
 def head_graph(head: Head, dialect: Callable[[str], Dialect] = Dialect, cross: Linear | None = None) -> ir.Model:
-    """`cross` is an INT8 form of a cross head's one large product."""
+    """Build the graph. If `cross` is given, it is the INT8 form of a cross head's one large product."""
     graph = dialect("head")
-    image = _project(graph, "image_features", head.image_projection)
-    text = _project(graph, "text_features", head.text_projection)
+    image_features = graph.input("image_features", ir.DataType.FLOAT, ["batch", head.shape.image_projection[0]])
+    text_features = graph.input("text_features", ir.DataType.FLOAT, ["batch", head.shape.text_projection[0]])
+    image = _project(graph, image_features, head.image_projection)
+    text = _project(graph, text_features, head.text_projection)
     first, *rest = head.classifier.layers
     if head.shape.is_cross:
         x = graph.op("Add", _contract(graph, head, image, text, cross), first.bias)
     else:
         x = _linear(graph, _fuse(graph, head, image, text), first)
-    # Spelled out, because ONNX Runtime's own Sigmoid is good to 1e-7 only, which ties the scores of confident heads.
-    odds_against = graph.op("Exp", graph.op("Neg", _after_relus(graph, x, rest)))
+    logits = _after_relus(graph, x, rest)
+    if head.shape.linear:
+        features = graph.op("Concat", image_features, text_features, axis=1)
+        logits = graph.op("Add", logits, _linear(graph, features, head.linear))
+    # ONNX Runtime's own Sigmoid is accurate only to 1e-7, which would tie the scores of a confident head.
+    odds_against = graph.op("Exp", graph.op("Neg", logits))
     scores = graph.op("Div", 1.0, graph.op("Add", odds_against, 1.0))
     return graph.finish(scores, "scores", ["batch", head.shape.outputs])
 
 
-def _project(graph: Dialect, name: str, projection: Perceptron) -> ir.Value:
+def _project(graph: Dialect, features: ir.Value, projection: Perceptron) -> ir.Value:
     first, *rest = projection.layers
-    features = graph.input(name, ir.DataType.FLOAT, ["batch", first.in_features])
     x = _after_relus(graph, _linear(graph, features, first), rest)
-    return graph.op("Div", x, graph.op("Max", graph.op("ReduceL2", x, [1]), 1e-12))
+    return graph.op("Div", x, graph.op("Max", graph.op("ReduceL2", x, [1]), _MIN_NORM))
 
 
 def _fuse(graph: Dialect, head: Head, image: ir.Value, text: ir.Value) -> ir.Value:
@@ -48,7 +55,7 @@ def _fuse(graph: Dialect, head: Head, image: ir.Value, text: ir.Value) -> ir.Val
 
 
 def _contract(graph: Dialect, head: Head, image: ir.Value, text: ir.Value, int8: Linear | None) -> ir.Value:
-    """As in `Head.forward`. Gemm reads the weights as they lie in the checkpoint, so they are never copied."""
+    """Apply the first layer as `Head` does. Gemm reads the weights in the checkpoint's layout, so none is copied."""
     weight, diagonal = head.cross_weights()
     partial = graph.linear(text, int8) if int8 else graph.op("Gemm", text, weight, transB=1)
     partial = graph.op("Reshape", partial, [-1, len(diagonal), head.shape.dim])

@@ -5,21 +5,20 @@ from pathlib import Path
 
 import msgspec
 import safetensors.torch
-import torch
 
 from hcedge.bundle.documents import read_document, write_document
 from hcedge.bundle.settings import Output, Preprocessing
 from hcedge_export.errors import ModelError
-from hcedge_export.model.backbone import BackboneSpec, assemble_backbone, is_published, load_backbone
+from hcedge_export.model.backbone import BackboneSpec, read_backbone, write_backbone
 from hcedge_export.model.head import Head, HeadShape
 from hcedge_export.model.reference import Model
 
-FORMAT_VERSION = 1
+# Format 2 added the linear path, views and OCR scripts. Each field's default is what a format 1 folder means.
+FORMAT_VERSION = 2
 INDEX = "model.json"
 
 _HEAD = "head.safetensors"
 _SPLIT = "split.json"
-_TOWERS = "towers.safetensors"
 
 
 class _Index(msgspec.Struct):
@@ -31,40 +30,40 @@ class _Index(msgspec.Struct):
     outputs: tuple[Output, ...]
     notes: tuple[str, ...]
     trained_on: list[str]
+    ocr_scripts: tuple[str, ...] = ()
 
 
 def write_model(model: Model, folder: Path) -> None:
-    """Published towers are named, and any others are copied in."""
-    _write_weights(model.head, folder / _HEAD)
-    if model.backbone.spec.tag is None:
-        _write_weights(model.backbone.clip, folder / _TOWERS)
+    """Write a model into an existing folder. A published backbone is only named, and any other is copied in."""
+    _check_finite(model.head, "the head has weights that are not finite numbers, so no model was written")
+    weights = {name: weight.cpu().contiguous() for name, weight in model.head.state_dict().items()}
+    (folder / _HEAD).write_bytes(safetensors.torch.save(weights))
+    write_backbone(model.backbone, folder)
     index = _Index(
-        FORMAT_VERSION,
-        model.fingerprint,
-        model.backbone.spec,
-        model.head.shape,
-        model.preprocessing,
-        model.outputs,
-        model.notes,
-        sorted(model.trained_on),
+        format_version=FORMAT_VERSION,
+        fingerprint=model.fingerprint,
+        backbone=model.backbone.spec,
+        head=model.head.shape,
+        preprocessing=model.preprocessing,
+        outputs=model.outputs,
+        notes=model.notes,
+        trained_on=sorted(model.trained_on),
+        ocr_scripts=model.ocr_scripts,
     )
     write_document(folder / INDEX, index)
 
 
 def read_model(folder: Path) -> Model:
     index = read_document(folder / INDEX, _Index, FORMAT_VERSION, ModelError)
-    head = Head(index.head).eval()
-    try:
-        head.load_state_dict(_read_weights(folder / _HEAD))
-    except RuntimeError as error:
-        raise ModelError(f"{folder / _HEAD} does not fit {INDEX}: {error}") from error
-    if index.backbone.tag is None:
-        backbone = assemble_backbone(index.backbone, _read_weights(folder / _TOWERS))
-    elif not is_published(index.backbone):
-        raise ModelError(f"{folder / INDEX} names {index.backbone}, which this open_clip does not publish")
-    else:
-        backbone = load_backbone(index.backbone.name, index.backbone.tag)
-    model = Model(backbone, head, index.preprocessing, index.outputs, index.notes, frozenset(index.trained_on))
+    model = Model(
+        head=_read_head(folder / _HEAD, index.head),
+        backbone=read_backbone(index.backbone, folder),
+        preprocessing=index.preprocessing,
+        outputs=index.outputs,
+        notes=index.notes,
+        trained_on=frozenset(index.trained_on),
+        ocr_scripts=index.ocr_scripts,
+    )
     if model.fingerprint != index.fingerprint:
         raise ModelError(
             f"the weights of {folder} are not those it was trained with: "
@@ -74,7 +73,7 @@ def read_model(folder: Path) -> Model:
 
 
 def write_split(held_out: Mapping[str, bool], folder: Path) -> None:
-    """By content hash, whether each meme was for validation."""
+    """Record, by content hash, whether each meme was held out for validation."""
     (folder / _SPLIT).write_bytes(msgspec.json.encode(held_out))
 
 
@@ -89,12 +88,18 @@ def has_split(folder: Path) -> bool:
     return (folder / _SPLIT).is_file()
 
 
-def _write_weights(module: torch.nn.Module, path: Path) -> None:
-    path.write_bytes(safetensors.torch.save({name: w.cpu().contiguous() for name, w in module.state_dict().items()}))
-
-
-def _read_weights(path: Path) -> dict[str, torch.Tensor]:
+def _read_head(path: Path, shape: HeadShape) -> Head:
+    head = Head(shape).eval()
     try:
-        return safetensors.torch.load_file(path)
+        head.load_state_dict(safetensors.torch.load_file(path))
     except (OSError, safetensors.SafetensorError) as error:
         raise ModelError(f"{path} is missing or damaged: {error}") from error
+    except RuntimeError as error:
+        raise ModelError(f"{path} does not fit {INDEX}: {error}") from error
+    _check_finite(head, f"{path} has weights that are not finite numbers: train the model again")
+    return head
+
+
+def _check_finite(head: Head, message: str) -> None:
+    if not all(weight.isfinite().all() for weight in head.parameters()):
+        raise ModelError(message)

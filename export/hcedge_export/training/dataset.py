@@ -1,4 +1,4 @@
-"""From labelled manifests to features and labels, on the two sides of a split."""
+"""Turning labelled memes into features and labels, on the two sides of a split."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,30 +8,30 @@ import numpy as np
 
 from hcedge.arrays import Flags, Floats
 from hcedge.bundle.settings import Output, main_outputs
-from hcedge.errors import ManifestError
 from hcedge.host.progress import log
 from hcedge.inference.score_table import Failure
 from hcedge.inputs.preprocessing import Preprocessor
-from hcedge.manifests import Manifest, Meme
-from hcedge.manifests.targets import full_truth
 from hcedge_export.features.cache import open_cache
-from hcedge_export.features.extraction import Content, Example, extract_features
+from hcedge_export.features.extraction import Content, Example, ReadMeme, compute_features, read_memes
 from hcedge_export.model.backbone import Backbone
-from hcedge_export.training.fitting import Rows
+from hcedge_export.training.labels import Labelled, apply_corrections, check_classes
+from hcedge_export.training.rows import Rows
+from hcedge_export.training.scripts import warn_of_unreadable_scripts
 from hcedge_export.training.splitting import count_leaks, hold_out
-
-_MIN_ROWS_PER_CLASS = 2
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The memes that could be read, with their features, their labels [memes, outputs] and their side of the split."""
+    """The memes that could be read, with their features, their labels and their side of the split."""
 
     outputs: tuple[Output, ...]
     examples: list[Example]
-    truth: Floats
+    truth: Floats  # [memes, outputs]
+    weights: Floats  # [memes]
     held_out: Flags
     failures: list[Failure]
+    corrections: int
+    """How many memes got another label from a later manifest."""
 
     @property
     def contents(self) -> list[Content]:
@@ -39,46 +39,40 @@ class Dataset:
 
     def rows(self, *, held_out: bool) -> Rows:
         rows = np.flatnonzero(self.held_out == held_out)
-        return Rows.of([self.examples[row].features for row in rows], self.truth[rows], len(main_outputs(self.outputs)))
-
-
-def read_labelled(role: str, manifests: Sequence[Manifest], outputs: Sequence[Output]) -> tuple[list[Meme], Floats]:
-    truth = np.concatenate([full_truth(manifest, outputs) for manifest in manifests])
-    _check_classes(role, truth, outputs)
-    return [meme for manifest in manifests for meme in manifest], truth
-
-
-def _check_classes(role: str, truth: Floats, outputs: Sequence[Output], hint: str = "") -> None:
-    main = truth[:, : len(main_outputs(outputs))]
-    positives, negatives = int(main.sum()), int((1 - main).sum())
-    if min(positives, negatives) < _MIN_ROWS_PER_CLASS:
-        raise ManifestError(
-            f"{role} needs at least {_MIN_ROWS_PER_CLASS} memes of each class, "
-            f"and has {positives} hateful and {negatives} others{hint}"
-        )
+        features = [self.examples[row].features for row in rows]
+        return Rows.of(features, self.truth[rows], len(main_outputs(self.outputs)), self.weights[rows])
 
 
 def load_dataset(
-    training: tuple[list[Meme], Floats],
-    validation: tuple[list[Meme], Floats] | None,
+    training: Labelled,
+    validation: Labelled | None,
     outputs: tuple[Output, ...],
     sides: Mapping[str, bool],
     backbone: Backbone,
     preprocessor: Preprocessor,
     cache: str | os.PathLike[str] | None,
 ) -> Dataset:
+    """Compute the features and apply the corrections. Without `validation`, split the memes, keeping known `sides`."""
     parts = [training] if validation is None else [training, validation]
-    with open_cache(cache) as features:
-        results = extract_features([meme for memes, _ in parts for meme in memes], backbone, preprocessor, features)
-    examples = [result for result in results if isinstance(result, Example)]
+    with open_cache(cache) as opened:
+        read = read_memes([meme for part in parts for meme in part.memes], preprocessor, opened)
+        warn_of_unreadable_scripts([meme.caption for meme in read if isinstance(meme, ReadMeme)], backbone)
+        results = compute_features(read, backbone, preprocessor, opened)
     failures = [result for result in results if isinstance(result, Failure)]
-    readable = np.flatnonzero([isinstance(result, Example) for result in results])
-    truth = np.concatenate([truth for _, truth in parts])[readable]
-    held_out = hold_out([e.content for e in examples], sides) if validation is None else readable >= len(training[0])
-    hint = f". {len(failures)} could not be read, the first: {failures[0].error}" if failures else ": add memes"
-    _check_classes("training", truth[~held_out], outputs, hint)
-    _check_classes("validation", truth[held_out], outputs, hint)
-    return Dataset(outputs, examples, truth, held_out, failures)
+    training, examples = _readable(training, results[: len(training.memes)])
+    training, examples, corrections = _corrected(training, examples, outputs)
+    if validation is None:
+        truth, weights = training.truth, training.weights
+        held_out = hold_out([example.content for example in examples], sides)
+    else:
+        validation, held = _readable(validation, results[-len(validation.memes) :])
+        truth = np.concatenate([training.truth, validation.truth])
+        weights = np.concatenate([training.weights, np.ones(len(held))])
+        held_out, examples = np.arange(len(truth)) >= len(examples), examples + held
+    hint = f". {len(failures)} could not be read. The first: {failures[0].error}" if failures else ": add memes"
+    check_classes("training", truth[~held_out], outputs, hint)
+    check_classes("validation", truth[held_out], outputs, hint)
+    return Dataset(outputs, examples, truth, weights, held_out, failures, corrections)
 
 
 def report_leaks(data: Dataset) -> dict[str, int]:
@@ -89,3 +83,22 @@ def report_leaks(data: Dataset) -> dict[str, int]:
             *(data.held_out.sum(), *leaks.values()),
         )
     return leaks
+
+
+def _readable(labelled: Labelled, results: Sequence[Example | Failure]) -> tuple[Labelled, list[Example]]:
+    examples = {row: result for row, result in enumerate(results) if isinstance(result, Example)}
+    return labelled.take(list(examples)), list(examples.values())
+
+
+def _corrected(
+    labelled: Labelled, examples: list[Example], outputs: Sequence[Output]
+) -> tuple[Labelled, list[Example], int]:
+    found = apply_corrections(labelled, [example.content for example in examples], len(main_outputs(outputs)))
+    if found.repeated:
+        log.info(
+            "Corrections: a later manifest replaced the labels of %d memes, and repeated those of %d",
+            *(found.changed, found.repeated - found.changed),
+        )
+    if weighted := np.count_nonzero(labelled.weights != 1):
+        log.info("Weights: %d rows have a weight other than 1", weighted)
+    return found.labelled.take(found.kept), [examples[row] for row in found.kept], found.changed

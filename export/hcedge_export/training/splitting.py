@@ -18,9 +18,10 @@ _INSEPARABLE_SHARE = 0.75
 
 
 def hold_out(memes: Sequence[Content], earlier: Mapping[str, bool]) -> Flags:
-    """Whether each meme is for validation. Memes that share an image or a caption, even by way of others, go together.
+    """Return whether each meme is held out for validation.
 
-    A meme in `earlier` keeps its side, and new memes join their group's. A group that is new goes by its lowest hash.
+    Memes that share an image or a caption, directly or through other memes, form a group and stay on one side. A meme
+    in `earlier` keeps its side, and a new meme joins its group. A wholly new group is placed by its lowest hash.
     """
     held_out, groups = np.zeros(len(memes), bool), _groups(memes)
     if (largest := max(map(len, groups), default=0)) > max(_INSEPARABLE_SHARE * len(memes), _OVERSIZED_ROWS):
@@ -46,7 +47,7 @@ def hold_out(memes: Sequence[Content], earlier: Mapping[str, bool]) -> Flags:
 
 
 def count_leaks(memes: Sequence[Content], held_out: Flags) -> dict[str, int]:
-    """How many validation memes have an image, a caption, or both, that training also has."""
+    """Count the validation memes whose image, caption, or both also occur in training."""
     training = [meme for meme, held in zip(memes, held_out, strict=True) if not held]
     validation = [meme for meme, held in zip(memes, held_out, strict=True) if held]
     seen = {part: {getattr(meme, part) for meme in training} - {""} for part in ("image", "caption", "key")}
@@ -56,9 +57,10 @@ def count_leaks(memes: Sequence[Content], held_out: Flags) -> dict[str, int]:
 
 def _groups(memes: Sequence[Content]) -> list[list[int]]:
     """Find the connected components of the graph in which each meme links its image to its caption."""
-    ends = np.unique([(meme.image, meme.caption or meme.image) for meme in memes], return_inverse=True)[1].reshape(
-        -1, 2
-    )
+    if not memes:
+        return []
+    hashes = [(meme.image, meme.caption or meme.image) for meme in memes]
+    ends = np.unique(hashes, return_inverse=True)[1].reshape(-1, 2)
     links = coo_array((np.ones(len(memes)), ends.T), shape=(2 * len(memes),) * 2)
     components = connected_components(links, directed=False)[1][ends[:, 0]]
     rows = defaultdict(list)

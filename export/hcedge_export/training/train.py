@@ -1,18 +1,21 @@
-"""From labelled memes to a model folder."""
+"""Training a model on labelled memes, and writing its folder."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import get_args
 
 import psutil
+from threadpoolctl import threadpool_limits
 
-from hcedge.bundle.settings import LongCaptions, Output, main_outputs
+from hcedge.bundle.settings import LongCaptions, Output, Preprocessing, main_outputs
 from hcedge.evaluation.accuracy import Evaluation, summarise
 from hcedge.evaluation.figures import LabelledScores
-from hcedge.evaluation.thresholds import OperatingPoint
+from hcedge.evaluation.thresholds import OperatingPoint, UnreachableTargetError
+from hcedge.host.progress import log
 from hcedge.host.staging import staged_folder
+from hcedge.inference.decisions import identity, with_threshold
 from hcedge.inference.score_table import Failure
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.preprocessing import Preprocessor
@@ -23,11 +26,17 @@ from hcedge_export.model import folder
 from hcedge_export.model.backbone import DEFAULT_BACKBONE, Backbone, load_backbone
 from hcedge_export.model.head import Fusion, Head, HeadShape
 from hcedge_export.model.reference import Model, default_preprocessing
-from hcedge_export.model.tokenizer import clip_tokenizer
-from hcedge_export.training.dataset import load_dataset, read_labelled, report_leaks
-from hcedge_export.training.fitting import Rows, fit_head
+from hcedge_export.ocr import find_scripts
+from hcedge_export.threads import limited_threads
+from hcedge_export.training.dataset import Dataset, load_dataset, report_leaks
+from hcedge_export.training.fitting import Recipe, fit_head
+from hcedge_export.training.labels import read_labelled
+from hcedge_export.training.rows import Rows
 
-_BYTES_PER_WEIGHT = 28  # the weight, its gradient, AdamW's two moments, the running average and two best copies
+_DIM, _CROSS_DIM = 1024, 32
+_REFERENCE = "pytorch-reference"
+# Training holds seven floats for each weight: itself, its gradient, AdamW's two moments, its average and two copies.
+_BYTES_PER_WEIGHT = 28
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,10 @@ class Training:
     leaks: dict[str, int]
     """How many validation memes share their image, their caption, or both with a training meme."""
     failures: list[Failure]
+    corrections: int = 0
+    """How many memes got another label from a later manifest."""
+    missed_target: str | None = None
+    """If the threshold's target was out of reach, what is reachable. The model then has the nearest threshold."""
 
 
 def train(
@@ -52,79 +65,107 @@ def train(
     dim: int | None = None,
     projection_layers: int = 1,
     layers: int = 1,
-    recipe: Literal["default", "paper"] = "default",
+    recipe: Recipe = "default",
     threshold: float | str | None = None,
+    weight_column: str | None = None,
     keep_split: str | os.PathLike[str] | None = None,
     seed: int = 0,
     long_captions: LongCaptions | None = None,
+    find_views: bool | None = None,
+    ocr_scripts: Sequence[str | os.PathLike[str]] = (),
     limits: Limits | None = None,
+    threads: int | None = None,
     cache: str | os.PathLike[str] | None = None,
     notes: Sequence[str] = (),
     overwrite: bool = False,
 ) -> Training:
-    """Fit a head on frozen CLIP features, and write a model folder.
+    """Fit a head on a frozen backbone's features, and write a model folder.
 
     Args:
-        memes: One or more labelled manifests. Labels that are lists of names make a multi-label model.
+        memes: One or more labelled manifests. A later one's label replaces an earlier one's for the same meme.
+            Labels that are lists of names make a multi-label model.
         output: The model folder to write.
         val: Memes for choosing the epoch, the calibration and the threshold. By default, a fifth of `memes`.
         backbone: An open_clip name, or a folder with `open_clip_config.json` and weights.
-        pretrained: An open_clip tag or a weights file. By default, OpenAI's weights.
+        pretrained: An open_clip tag or a weights file. By default, OpenAI's weights or the backbone's only tag.
         dim: The width of the projections and pre-output layers. By default 1024, and 32 for the cross fusions.
-        layers: How many pre-output layers.
-        recipe: "paper" is the published one: best validation AUROC, no calibration, and long captions cut off.
-        threshold: A number, "f1", "precision=X" or "fpr=X". By default 0.5, or "f1" for calibrated multi-label.
-        keep_split: A model whose memes keep their side. By default, the one that `output` replaces.
+        layers: The number of pre-output layers.
+        recipe: "paper" is the published one. It has no linear path, calibration, views or caption windows.
+        threshold: A number, "f1", "precision=X", "recall=X", "fpr=X" or "flag_rate=X". By default 0.5, or "f1" for a
+            calibrated multi-label model.
+        weight_column: The column that says how much each row counts. By default, `weight` if there is one.
+        keep_split: A model whose memes keep their side of the split. By default, the one that `output` replaces.
+        find_views: Whether to trim margins and look for the picture in a screenshot. By default, as the recipe says.
+        ocr_scripts: Further scripts for OCR to read, by name or as files. `export` then includes them too.
+        threads: CPU threads. By default, as many as the process may use.
         cache: The folder of the feature cache. By default, in the user's cache folder.
         notes: Lines for the model card.
     """
+    if recipe not in get_args(Recipe):
+        raise ModelError(f"unknown recipe {recipe!r}: use {' or '.join(get_args(Recipe))}")
     sources = [memes] if isinstance(memes, str | os.PathLike | Manifest) else memes
     manifests = [as_manifest(source) for source in sources]
     outputs = discover_outputs(manifests)
     point = operating_point(threshold, outputs, recipe)
     given = (
-        read_labelled("training", manifests, outputs),
+        read_labelled("training", manifests, outputs, weight_column),
         None if val is None else read_labelled("validation", [as_manifest(val)], outputs),
     )
+    script_names = tuple(map(_lasting_name, ocr_scripts))
+    scripts = find_scripts(script_names)
     earlier = Path(keep_split or output)
     sides = folder.read_split(earlier) if keep_split or folder.has_split(earlier) else {}
-    with staged_folder(Path(output), marker=folder.INDEX, overwrite=overwrite) as stage:
+    with (
+        limited_threads(threads),
+        threadpool_limits(threads),  # This one is for scikit-learn's BLAS.
+        staged_folder(Path(output), marker=folder.INDEX, overwrite=overwrite) as stage,
+    ):
         towers = load_backbone(backbone, pretrained)
         shape = head_shape(towers, fusion, len(outputs), dim, projection_layers, layers)
-        settings = default_preprocessing(towers, long_captions or ("truncate" if recipe == "paper" else "windows"))
-        data = load_dataset(
-            *given, outputs, sides, towers, Preprocessor(settings, clip_tokenizer(), limits or Limits()), cache
-        )
+        settings = recipe_preprocessing(towers, recipe, long_captions, find_views)
+        preprocessor = Preprocessor(settings, towers.tokenizer, limits or Limits(), threads, ocr_scripts=scripts)
+        data = load_dataset(*given, outputs, sides, towers, preprocessor, cache)
         leaks = report_leaks(data)
         validation = data.rows(held_out=True)
         head = fit_head(shape, data.rows(held_out=False), validation, seed, recipe)
-        scored = score_rows(head, validation, outputs, point)
-        seen = [content for content, held in zip(data.contents, data.held_out, strict=True) if not held]
-        note = f"Trained by hcedge's {recipe} recipe on {len(seen)} memes, and validated on {len(scored.truth)} more."
-        outputs = (*scored.outputs, *outputs[len(scored.outputs) :])
-        folder.write_model(
-            Model(towers, head, settings, outputs, (*notes, note), frozenset(c.image for c in seen)), stage
-        )
+        scored, missed_target = _settle_threshold(head, validation, outputs, point)
+        outputs = with_threshold(outputs, scored.outputs[0].threshold)
+        model = Model(towers, head, settings, outputs, tuple(notes), ocr_scripts=script_names)
+        folder.write_model(_with_provenance(model, data, recipe, missed_target), stage)
         if val is None:
             keys = (content.key for content in data.contents)
             folder.write_split(sides | dict(zip(keys, data.held_out.tolist(), strict=True)), stage)
-    return Training(Path(output), len(seen), summarise("pytorch-reference", scored, []), leaks, data.failures)
+    return Training(
+        model=Path(output),
+        rows=int((~data.held_out).sum()),
+        validation=summarise(_REFERENCE, identity(model.fingerprint, _REFERENCE, outputs, settings), scored, []),
+        leaks=leaks,
+        failures=data.failures,
+        corrections=data.corrections,
+        missed_target=missed_target,
+    )
 
 
-def operating_point(threshold: float | str | None, outputs: Sequence[Output], recipe: str) -> OperatingPoint:
-    """Most labels of a multi-label model are rare, and a calibrated score for a rare label seldom reaches 0.5."""
+def recipe_preprocessing(
+    backbone: Backbone, recipe: Recipe, long_captions: LongCaptions | None = None, find_views: bool | None = None
+) -> Preprocessing:
+    """Take the settings that are not given from the recipe. The paper's sees the whole frame and cuts captions off."""
+    published = recipe == "paper"
+    long_captions = long_captions or ("truncate" if published else "windows")
+    return default_preprocessing(backbone, long_captions, not published if find_views is None else find_views)
+
+
+def operating_point(threshold: float | str | None, outputs: Sequence[Output], recipe: Recipe) -> OperatingPoint:
+    """A multi-label model defaults to the best F1, because a rare label's calibrated score seldom reaches 0.5."""
     usual = "f1" if recipe == "default" and len(main_outputs(outputs)) > 1 else 0.5
     return OperatingPoint.parse(usual if threshold is None else threshold)
 
 
 def score_rows(head: Head, rows: Rows, outputs: Sequence[Output], point: OperatingPoint) -> LabelledScores:
-    """The main outputs' served scores, with the threshold that `point` chooses on them."""
-    truth, scores = (
-        rows.truth[:, : rows.main].bool().numpy(),
-        rows.served_logits(head)[:, : rows.main].sigmoid().numpy(),
-    )
-    threshold = point.choose(truth, scores)
-    return LabelledScores(tuple(Output(output.name, threshold) for output in main_outputs(outputs)), truth, scores)
+    """Return the main outputs' scores as a classifier would give them, with the threshold that `point` chooses."""
+    truth = rows.truth[:, : rows.main].bool().numpy()
+    scores = rows.served_logits(head)[:, : rows.main].sigmoid().numpy()
+    return LabelledScores(with_threshold(main_outputs(outputs), point.choose(truth, scores)), truth, scores)
 
 
 def head_shape(
@@ -137,7 +178,7 @@ def head_shape(
 ) -> HeadShape:
     if fusion not in get_args(Fusion):
         raise ModelError(f"unknown fusion {fusion!r}: use {', '.join(get_args(Fusion))}")
-    dim = dim or (32 if fusion.startswith("cross") else 1024)
+    dim = dim or (_CROSS_DIM if fusion.startswith("cross") else _DIM)
     architecture, projection = backbone.spec.architecture, (dim,) * projection_layers
     image, text = (architecture.vision_cfg.width, *projection), (architecture.text_cfg.width, *projection)
     shape = HeadShape(fusion, image, text, (dim,) * layers, outputs)
@@ -148,3 +189,27 @@ def head_shape(
             f"and this machine has {present / 1e9:.0f} GB: lower --dim"
         )
     return shape
+
+
+def _settle_threshold(
+    head: Head, validation: Rows, outputs: Sequence[Output], point: OperatingPoint
+) -> tuple[LabelledScores, str | None]:
+    """Fall back to the nearest threshold if the target is out of reach, because the fitted head is still good."""
+    try:
+        return score_rows(head, validation, outputs, point), None
+    except UnreachableTargetError as error:
+        message = f"On the validation memes, {error}. The model is kept, with that threshold."
+        log.warning("%s", message)
+        return score_rows(head, validation, outputs, OperatingPoint("fixed", error.nearest)), message
+
+
+def _with_provenance(model: Model, data: Dataset, recipe: Recipe, missed_target: str | None) -> Model:
+    seen = [content.image for content, held in zip(data.contents, data.held_out, strict=True) if not held]
+    note = f"Trained by hcedge's {recipe} recipe on {len(seen)} memes, and validated on {data.held_out.sum()} more."
+    return replace(model, notes=(*model.notes, note, *filter(None, [missed_target])), trained_on=frozenset(seen))
+
+
+def _lasting_name(script: str | os.PathLike[str]) -> str:
+    """Make a file's path absolute, so that `export` finds it from another working directory."""
+    path = Path(script)
+    return str(path.absolute() if path.suffix and path.is_file() else path)

@@ -6,8 +6,13 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from hcedge import Classifier, ManifestError, evaluate
+from hcedge.errors import UnreadTextError
+from hcedge.evaluation.edits import EDITS
+from hcedge.inputs import ocr
+from hcedge.reports.tables import evaluation_sections
 
 FP32 = ("--device", "cpu", "--precision", "fp32")
 MARKUP = '</b><script>alert(1)</script><img src="x">'
@@ -116,3 +121,59 @@ def test_a_page_keeps_text_as_text_and_memes_out_unless_asked(cli, bundle, memes
     page = Page(path)
     assert (page.all("script"), f"secret {MARKUP}" in page.text) == ([], True)
     assert {image["src"][:22] for image in page.all("img")} == {"data:image/jpeg;base64"}
+
+
+def test_each_row_of_the_threshold_table_is_what_that_threshold_gives(bundle, fp32, manifest):
+    report = evaluate(fp32, manifest)
+    (row,) = (row for row in report.thresholds if row.threshold == 0.9)
+    other = evaluate(Classifier(bundle, "cpu", "fp32", threshold=0.9), manifest)
+    assert (row.precision, row.recall) == (other.classes[1].precision, other.classes[1].recall)
+    assert (row.false_positive_rate, row.flag_rate) == pytest.approx(
+        (1 - other.classes[0].recall, other.drift.flag_rate)
+    )
+    assert (report.model, report.threshold_note) == (fp32.identity, None)
+    assert other.model != report.model
+    assert "0.9 differs from the 0.5" in evaluation_sections(other)[0]
+
+
+def test_the_page_names_the_model_and_its_curves_show_their_values(cli, bundle, fp32, manifest, tmp_path):
+    report = json.loads(cli("eval", bundle, manifest.path, *FP32, "--json", "--report", tmp_path / "page.html").stdout)
+    text = Page(tmp_path / "page.html").text
+    (in_use,) = (row for row in report["thresholds"] if row["threshold"] == 0.5)
+    assert f"Threshold 0.5: precision {in_use['precision']:.1%}, recall {in_use['recall']:.1%}" in text
+    assert f"ROC: area {report['auroc']:.1%}" in text
+    assert f"Model: {fp32.identity}" in text
+    assert f"Drift: {report['drift']['distance']:.2f}" in text
+
+
+def test_known_memes_decide_in_the_figures(bundle, memes, write_manifest, tmp_path):
+    classifier = Classifier(bundle, "cpu", "fp32", known=tmp_path / "known")
+    meme = next(meme for meme in memes if not classifier.predict(meme.image, meme.caption).label)
+    classifier.remember(meme.image, meme.caption, label=1)
+    report = evaluate(classifier, write_manifest([replace(meme, label=1)]))
+    assert (report.matches, report.accuracy, report.confusion.true_positives) == (1, 1, 1)
+
+
+def test_the_share_of_unread_text_is_reported(bundle, memes, write_manifest, monkeypatch):
+    def refuse(*_, **__):
+        raise UnreadTextError("the lettering cannot be read")
+
+    monkeypatch.setattr(ocr.CaptionReader, "read", refuse)
+    report = evaluate(Classifier(bundle, "cpu", "fp32"), write_manifest([*memes[:3], replace(memes[3], caption=None)]))
+    assert "Refused for unread text: 25.0%" in str(evaluation_sections(report))
+
+
+def test_survival_counts_the_decisions_on_edited_copies(fp32, memes, write_manifest):
+    memes = [*memes[:16], replace(memes[16], image="gone.png")]
+    report = evaluate(fp32, write_manifest(memes), edits=True)
+
+    def labels(edit):
+        return np.array([fp32.predict(edit(Image.open(meme.image)), meme.caption).label for meme in memes[:16]], bool)
+
+    truth, before = np.array([meme.label for meme in memes[:16]], bool), labels(lambda picture: picture)
+    for name in ("grey", "padded_black"):
+        after, found = labels(EDITS[name]), report.survival.edits[name]
+        assert (found.still_flagged, found.same_decision) == (after[truth & before].mean(), np.mean(after == before))
+        assert found.false_positive_rate == after[~truth].mean()
+    assert report.survival.edits["grey"].same_decision < 1
+    assert [row[0] for row in evaluation_sections(report)[-1][1:]] == [name.replace("_", " ") for name in EDITS]

@@ -1,16 +1,17 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics
 
 from hcedge import HcedgeError
-from hcedge.bundle.settings import HATEFUL
+from hcedge.bundle.settings import HATEFUL, Output
 from hcedge.evaluation.figures import LabelledScores, differences, figures
 from hcedge.evaluation.intervals import quantile_interval, wilson
 from hcedge.evaluation.metrics import classes, summary
-from hcedge.evaluation.thresholds import OperatingPoint
+from hcedge.evaluation.thresholds import OperatingPoint, UnreachableTargetError
+from hcedge.reports.tables import percent_range
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn's, about absent classes
 
@@ -67,7 +68,50 @@ def test_no_threshold_beats_the_chosen_operating_point(table, text):
             point.choose(*table)
 
 
-@pytest.mark.parametrize("text", ["50", "nan", "recall=0.9", "fpr", "precision=90", ""])
+@given(tables(1), st.sampled_from([0, 0.3, 0.9, 1]))
+def test_a_recall_target_is_met_with_the_fewest_flags(table, target):
+    truth, scores = table[0][:, 0], table[1][:, 0]
+    assume(0 < truth.mean() < 1)
+    enough = [level for level in set(scores) if metrics.recall_score(truth, scores >= level) >= target]
+    assert np.array_equal(scores >= OperatingPoint("recall", target).choose(*table), scores >= max(enough))
+
+
+@given(st.sampled_from([1, 3]).flatmap(tables), st.sampled_from([0.1, 0.5, 1]))
+def test_a_flag_rate_target_counts_memes_and_needs_no_labels(table, target):
+    point, highest = OperatingPoint.parse(f"flag_rate={target}"), table[1].max(axis=1)
+    within = [rate for level in set(highest) if (rate := np.mean(highest >= level)) <= target]
+    assume(within)
+    assert not point.needs_labels
+    assert np.mean(highest >= point.choose(np.zeros((0, 1), bool), table[1])) == max(within)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "reachable"),
+    [
+        ("precision=0.9", 3, "precision of 0.667"),
+        ("fpr=0.1", 3, "rate of 0.333"),
+        ("flag_rate=0.1", 1, "rate of 0.167"),
+    ],
+)
+def test_an_unreachable_target_says_what_is_reachable(text, flags, reachable):
+    truth, scores = np.array([0, 1, 1, 0, 0, 1], bool)[:, None], np.linspace(0.9, 0.1, 6)[:, None]
+    with pytest.raises(UnreachableTargetError, match=reachable) as caught:
+        OperatingPoint.parse(text).choose(truth, scores)
+    assert np.sum(scores >= caught.value.nearest) == flags
+
+
+@pytest.mark.parametrize(("memes", "labels"), [(5, 1), (5, 3), (3000, 1)])
+@pytest.mark.parametrize("hits", [False, True])
+def test_no_interval_is_a_single_point_when_all_or_none_are_hits(memes, labels, hits):
+    truth = np.indices((memes, labels)).sum(axis=0) % 2 == 0
+    found = figures(LabelledScores((Output("label"),) * labels, truth, (truth == hits).astype(float)))
+    assert all(low < high for low, high in found.intervals.values())
+    assert len(set(percent_range(found.intervals["accuracy"]).split(" to "))) == 2
+    expected = stats.binomtest(memes * hits, memes).proportion_ci(method="wilson")
+    assert found.intervals["accuracy"] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("text", ["50", "nan", "accuracy=0.9", "fpr", "precision=90", ""])
 def test_an_unknown_operating_point_is_refused(text):
     with pytest.raises(HcedgeError, match="precision=X"):
         OperatingPoint.parse(text)

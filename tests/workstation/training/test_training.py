@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import sys
 from dataclasses import replace
 from typing import get_args
 
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_info
 
 from hcedge import Classifier, Manifest, ManifestError, evaluate
+from hcedge.host.machine import usable_cores
 from hcedge.inference.towers import Features
 from hcedge.inputs import ocr
 from hcedge_export import ModelError, export, load_model, train
@@ -20,8 +23,9 @@ from hcedge_export.features.extraction import extract_features
 from hcedge_export.model.backbone import load_backbone
 from hcedge_export.model.folder import read_split
 from hcedge_export.model.head import Fusion, HeadShape
-from hcedge_export.training.fitting import Rows, _Conditioned, fit_head
+from hcedge_export.training.fitting import _Conditioned, fit_head
 from hcedge_export.training.platt import Platt
+from hcedge_export.training.rows import Rows
 from tests.tiny import write_clip
 
 
@@ -118,12 +122,16 @@ def test_hopeless_training_stops_early(tiny, memes, write_manifest, tmp_path):
 
 def test_training_reads_a_missing_caption_once(model, memes, tmp_path, monkeypatch):
     read = []
-    monkeypatch.setattr(ocr, "read_caption", lambda frames, threads: read.append(1) or "tea")
+    monkeypatch.setattr(ocr.CaptionReader, "read", lambda *_, **__: read.append(1) or "tea")
     rows = [replace(memes[0], caption=None), replace(memes[0], caption="tea")]
     for _ in range(2):
         with open_cache(tmp_path) as cache:
             from_ocr, given = extract_features(rows, model.backbone, model.preprocessor(), cache)
     assert (len(read), from_ocr.features.text.tolist()) == (1, given.features.text.tolist())
+    monkeypatch.setattr(ocr, "reader_version", lambda scripts: "another reader")
+    with open_cache(tmp_path) as cache:
+        extract_features(rows, model.backbone, model.preprocessor(), cache)
+    assert len(read) == 2
 
 
 def colour_of(meme):
@@ -133,7 +141,8 @@ def colour_of(meme):
 @pytest.mark.parametrize("fusion", get_args(Fusion))
 def test_the_default_recipes_scalings_fold_away(fusion):
     torch.manual_seed(0)
-    rows = Rows(3 + 2 * torch.randn(50, 6), torch.randn(50, 5) - 1, torch.ones(50).long(), torch.rand(50, 2).round())
+    ones = torch.ones(50)
+    rows = Rows(3 + 2 * torch.randn(50, 6), torch.randn(50, 5) - 1, ones.long(), torch.rand(50, 2).round(), ones)
     learner = _Conditioned(HeadShape(fusion, (6, 8, 8), (5, 8, 8), (8,), 2), rows).eval()
     head = learner.folded([(slice(1), Platt(2, 0.5, 0))])
     expected = rows.served_logits(learner) * torch.tensor([2, 1]) + torch.tensor([0.5, 0])
@@ -147,6 +156,38 @@ def test_the_paper_recipe_truncates_and_keeps_its_threshold(tiny, training_manif
     model = load_model(tmp_path / "model")
     assert (model.preprocessing.long_captions, model.outputs[0].threshold) == ("truncate", 0.5)
     assert model.head.shape.image_projection == (64, 16, 16)
+    assert (model.head.shape.linear, model.preprocessing.find_views) == (False, False)
+
+
+def test_the_default_recipe_finds_views_and_has_a_linear_path(model):
+    assert (model.head.shape.linear, model.preprocessing.find_views) == (True, True)
+
+
+def test_an_unreachable_target_keeps_the_model_with_the_nearest_threshold(tiny, memes, write_manifest, tmp_path):
+    contradictory = write_manifest(
+        [*memes[:10], *(replace(meme, label=1 - meme.label) for meme in memes[:10])], "v.jsonl"
+    )
+    options = {"backbone": str(tiny / "clip"), "dim": 4, "recipe": "paper", "threshold": "precision=0.9"}
+    result = train(write_manifest(memes), tmp_path / "model", val=contradictory, **options)
+    assert "precision of 0.5" in result.missed_target
+    reference = load_model(tmp_path / "model").reference()
+    assert (reference.identity, reference.outputs[0].threshold) == (
+        result.validation.model,
+        result.validation.threshold,
+    )
+
+
+def test_threads_limit_every_library_while_training_runs(tiny, manifest, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt(
+            {usable_cores(), torch.get_num_threads(), *(p["num_threads"] for p in threadpool_info())}
+        )
+
+    before = torch.get_num_threads()
+    monkeypatch.setattr(sys.modules[train.__module__], "load_backbone", stop)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        train(manifest, tmp_path / "model", threads=1)
+    assert (caught.value.args[0], torch.get_num_threads()) == ({1}, before)
 
 
 def test_an_operating_point_is_met_on_validation_and_reaches_the_bundle(tiny, training_manifest, manifest, tmp_path):
