@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @click.argument("memes", type=options.EXISTING, nargs=-1, required=True)
 @click.option("--slice", "slices", multiple=True, metavar="COLUMN", help="Also give figures for each value of this.")
 @click.option("--against", type=options.EXISTING, metavar="OLD", help="An older bundle or model to compare with.")
+@click.option("--edits", is_flag=True, help="Also report how many decisions survive cropping, padding and screenshots.")
 @click.option("--submission", type=options.NEW, metavar="FILE.csv", help="Also write the challenge's id,proba,label.")
 @options.as_json
 @options.page
@@ -37,6 +38,7 @@ def evaluate(
     memes: tuple[Path, ...],
     slices: tuple[str, ...],
     against: Path | None,
+    edits: bool,
     submission: Path | None,
     as_json: bool,
     page: options.Page,
@@ -60,7 +62,7 @@ def evaluate(
         open_predictor(against, model["device"], {}, None, model["limits"]) if against else nullcontext() as old,
     ):
         details = accuracy.evaluate_in_detail(
-            predictor, *(Manifest(path, columns) for path in memes), slices=slices, against=old
+            predictor, *(Manifest(path, columns) for path in memes), slices=slices, against=old, edits=edits
         )
     report = details.evaluation
     (reports.print_json if as_json else reports.print_evaluation)(report)

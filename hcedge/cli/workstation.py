@@ -79,6 +79,10 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
 @click.option("--keep-split", type=options.EXISTING, metavar="MODEL", help="Keep memes on their side of its split.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 @click.option("--cache", type=options.NEW, help="The folder for features. By default, in your cache folder.")
+@click.option("--weight-column", metavar="NAME", help="The column of row weights. By default, weight if there is one.")
+@options.ocr_scripts
+@options.find_views
+@options.threads
 @options.long_captions
 @options.overwrite
 @options.columns
@@ -93,7 +97,7 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
     result = hcedge_export.train(manifests, output, val=Manifest(val, columns) if val else None, **settings)
     reports.print_evaluation(result.validation, "validation memes")
     click.echo(f"\nWrote {output}, trained on {result.rows} memes.")
-    reports.finish(result.failures)
+    reports.finish(result.failures, passed=result.missed_target is None)
 
 
 @click.command()
@@ -200,7 +204,7 @@ def explain(
     result = hcedge_export.explain(model, Manifest(memes, columns), assumptions=assumptions, **settings)
     clusters = [[meme.id for meme in cluster] for cluster in result.clusters]
     if as_json:
-        reports.print_json({"clusters": clusters, "failures": result.failures})
+        reports.print_json({"model": result.model, "clusters": clusters, "failures": result.failures})
     else:
         rows = [(str(number), str(len(ids)), ", ".join(map(str, ids[:4]))) for number, ids in enumerate(clusters, 1)]
         reports.print_sections(result.summary, [("cluster", "memes", "the most typical"), *rows])

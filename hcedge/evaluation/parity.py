@@ -37,6 +37,8 @@ class RowDifference:
 @dataclass(frozen=True)
 class ParityReport:
     variant: str
+    model: str
+    """The identity of the model that was checked."""
     passed: bool
     parity: Parity
     worst_rows: list[RowDifference]
@@ -115,6 +117,7 @@ def check_against(
     worst = np.argsort(-difference.max(axis=1))[: min(_WORST_ROWS, int(both.sum()))]
     report = ParityReport(
         variant=predictor.variant,
+        model=predictor.identity,
         passed=parity.status == "passed",
         parity=parity,
         worst_rows=[

@@ -178,7 +178,7 @@ def _drop_unprovable(
 
 
 def _check_labels(point: OperatingPoint | None, selection: Selection) -> None:
-    if point and point.kind != "fixed" and selection.truth is None:
+    if point and point.needs_labels and selection.truth is None:
         raise ExportError(f"a threshold by {point.kind} is chosen on labelled memes: give them with --check")
 
 
