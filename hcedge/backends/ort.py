@@ -3,13 +3,13 @@
 import copy
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from hcedge.backends import CLOSED, Backend, Batch
+from hcedge.backends import CLOSED, Backend, Batch, PaddedBatch
 from hcedge.bundle.graphs import GraphFile
 from hcedge.errors import BundleError, DeviceError, InferenceError, MissingExtraError, install_command, needs_extra
 from hcedge.host.forks import abandon_on_fork
@@ -37,8 +37,9 @@ _MOST_CALL_THREADS = 8  # On 16 cores, one meme took 19 ms with 16 threads and 1
 class _Sessions:
     """One process's sessions, by graph and by whether they belong to the single-threaded twin."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
         self.lock = threading.RLock()
+        self.pool = ThreadPoolExecutor(threads, "hcedge-run")
         self.open: dict[tuple[str, bool], Any] = {}
 
 
@@ -79,9 +80,15 @@ class CpuBackend(Backend):
     def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
         return {name: self._run(name, batch) for name, batch in batches.items()}
 
+    def submit(self, name: str, batch: PaddedBatch) -> Callable[[], Batch]:
+        """A lone call's runs of a graph with `spreads_runs` go side by side, on one thread each."""
+        if self.signatures[name].spreads_runs and self._twin:
+            return self._sessions().pool.submit(self._run, name, batch.arrays()).result
+        return super().submit(name, batch)
+
     def _run(self, name: str, batch: Batch) -> Batch:
         signature = self.signatures[name]
-        session = self._session(name, twin=self._is_twin and not signature.save_memory)
+        session = self._session(name, twin=self._is_twin and not (signature.save_memory or signature.spreads_runs))
         outputs = list(signature.outputs)
         try:
             return dict(zip(outputs, session.run(outputs, batch), strict=True))
@@ -93,7 +100,8 @@ class CpuBackend(Backend):
 
         `setdefault` is atomic, so the threads of a new process agree on one lock before any of them loads.
         """
-        return self._by_process.get(os.getpid()) or self._by_process.setdefault(os.getpid(), _Sessions())
+        process = os.getpid()
+        return self._by_process.get(process) or self._by_process.setdefault(process, _Sessions(self.call_threads))
 
     def _session(self, name: str, *, twin: bool) -> Any:
         sessions = self._sessions()
@@ -116,7 +124,7 @@ class CpuBackend(Backend):
             return self._session(name, twin=False)
 
     def _load(self, name: str, path: Path, *, twin: bool) -> Any:
-        threads = 1 if twin else self.call_threads
+        threads = 1 if twin or self.signatures[name].spreads_runs else self.call_threads
         return open_session(path, threads, arena=not twin, save_memory=self.signatures[name].save_memory)
 
 

@@ -55,6 +55,8 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether many users never call the graph, so that a CPU loads it on first use."""
     packs_rows: bool = False
     """Whether the graph drops the padding itself on a CPU, so that a run's work is the sum of its rows' sizes."""
+    spreads_runs: bool = False
+    """Whether the graph's operators are too small to share between threads, so that a CPU gives each run one thread."""
 
     def input_shapes(self, rows: int, sizes: Mapping[str, int]) -> dict[str, Shape]:
         """Return the inputs' shapes for a batch of so many rows, whose variable axes have these sizes."""

@@ -110,6 +110,17 @@ def test_the_twin_loads_only_the_graphs_that_it_runs(bundle, loads):
     assert loads == [("text", 1)]
 
 
+def test_a_graph_of_small_operators_runs_side_by_side_on_one_single_threaded_session(bundle, fp32, loads, monkeypatch):
+    graph, expected = open_graphs(bundle)["text"], text_features(fp32.backend)
+    signature = msgspec.structs.replace(graph.signature, spreads_runs=True, cpu_run_size=1)
+    backend = ort.CpuBackend({"text": replace(graph, signature=signature)}, 2)
+    assert text_features(backend.single_threaded()) == pytest.approx(expected, abs=1e-5)
+    run, together = backend._run, threading.Barrier(2, timeout=30)
+    monkeypatch.setattr(backend, "_run", lambda *arguments: (together.wait(), run(*arguments))[1])
+    both = run_rows(backend, text={"token_ids": np.int32([[5, 6, 7]] * 2), "lengths": [3, 3]})["text"]["features"]
+    assert (both[1], loads) == (pytest.approx(expected, abs=1e-5), [("text", 1)])
+
+
 def test_threads_load_each_graph_once_after_a_fork(bundle, loads, monkeypatch):
     backend, together = ort.CpuBackend(open_graphs(bundle), 2), threading.Barrier(6)
     loads.clear()
