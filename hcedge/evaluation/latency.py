@@ -65,6 +65,8 @@ class Timing(msgspec.Struct):
     megabytes: float
     mean_difference: float
     same_decision: float
+    model: str = ""
+    """The identity of the classifier that was timed."""
 
 
 class Benchmark(msgspec.Struct):
@@ -165,6 +167,7 @@ def _time_variant(
         variant.megabytes,
         measures["mean_difference"].value,
         measures["same_decision"].value,
+        classifier.identity,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from types import TracebackType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from hcedge.arrays import Floats
 from hcedge.backends import CLOSED, Backend
@@ -17,8 +17,9 @@ from hcedge.inference.decisions import Decider, identity
 from hcedge.inference.early import EarlyStart
 from hcedge.inference.jobs import Inference as Inference
 from hcedge.inference.jobs import Job, JobQueue
-from hcedge.inference.memes import Meme, detached_batches, prepare, sample_pairs
+from hcedge.inference.memes import Meme, Prepared, detached_batches, prepare, sample_pairs
 from hcedge.inference.memes import Pair as Pair
+from hcedge.inference.pipeline.decoders import Decoders
 from hcedge.inference.pipeline.stages import Pipeline, Steps, capacity
 from hcedge.inference.prediction import FailedPrediction, Prediction, unless_failed
 from hcedge.inputs.images import ImageSource
@@ -27,6 +28,11 @@ from hcedge.inputs.preprocessing import Preprocessor, Views
 _Predictor = TypeVar("_Predictor", bound="Predictor")
 
 BATCH_SIZE = 8
+
+# Preparing a full-size meme holds the GIL for about 4% of that meme's time on a CPU. From this many cores on, the
+# workers would often wait for it, so they hand their decoding to child processes.
+_CORES_FOR_DECODERS = 12
+_CAN_START_DECODERS = os.name == "posix"  # On Windows, a child could not inherit its connection.
 
 
 class Predictor:
@@ -48,7 +54,9 @@ class Predictor:
         self._backends = [backend]  # Popping from a list is atomic, so exactly one thread gets to close the backend.
         self._closed = self._called = False
         self._calls: set[object] = set()
-        self._queues: dict[int, Pipeline | JobQueue] = {}  # These are by process, since a fork copies no threads.
+        # These are kept by process, because a forked child has neither its parent's threads nor its decoders.
+        self._queues: dict[int, Pipeline | JobQueue] = {}
+        self._decoders: dict[int, Decoders] = {}
 
     @property
     def backend(self) -> Backend:
@@ -103,8 +111,7 @@ class Predictor:
         with self._call() as backend:
             if len(batch) == len(self._calls) == 1 and isinstance(batch[0], tuple):
                 return [self._infer_alone(backend, batch[0])]
-            preprocessor = self.preprocessor.single_threaded() if self._is_busy(backend) else self.preprocessor
-            prepared = [prepare(preprocessor, meme) for meme in batch]
+            prepared = self._prepare(backend, batch)
             memes = [views for views in prepared if isinstance(views, Views)]
             backend = backend.single_threaded() if self._is_busy(backend) else backend
             features = towers.encode_views(backend, memes) if memes else []
@@ -146,6 +153,20 @@ class Predictor:
                 return Inference(views)
             features = [early.features(views)]
         return self._decide([views], features, towers.score_views(backend, features))[0]
+
+    def _prepare(self, backend: Backend, batch: Sequence[Meme]) -> list[Prepared]:
+        if not self._is_busy(backend):
+            return [prepare(self.preprocessor, meme) for meme in batch]
+        preprocessor = self.preprocessor.single_threaded()
+        if backend.workers < _CORES_FOR_DECODERS or not _CAN_START_DECODERS:
+            return [prepare(preprocessor, meme) for meme in batch]
+        if (decoders := self._decoders.get(os.getpid())) is None:
+            decoders = self._decoders.setdefault(os.getpid(), Decoders(preprocessor))
+        answers = decoders.prepare(batch)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return cast(list[Prepared], answers)
 
     def _score_in_steps(self, memes: list[Views]) -> Steps:
         with self._call() as backend:
@@ -200,6 +221,8 @@ class Predictor:
                 backend = self._backends.pop()
             except IndexError:
                 return
+            if decoders := self._decoders.pop(os.getpid(), None):
+                decoders.close()
             backend.close()
 
     def _is_busy(self, backend: Backend) -> bool:
@@ -208,5 +231,4 @@ class Predictor:
 
 
 def _has_pipeline(backend: Backend) -> bool:
-    """A GPU has one, except on Windows, where a decoder process could not inherit its connection."""
-    return backend.max_batch is not None and os.name == "posix"
+    return backend.max_batch is not None and _CAN_START_DECODERS

@@ -13,7 +13,7 @@ from multiprocessing import Pipe
 
 from hcedge.backends import CLOSED, Batch
 from hcedge.errors import DeviceError, InferenceError
-from hcedge.inference.memes import Pair, Prepared
+from hcedge.inference.memes import Meme, Pair, Prepared, detach
 from hcedge.inference.pipeline import child
 from hcedge.inference.pipeline.slots import Slots
 from hcedge.inference.prediction import FailedPrediction
@@ -38,7 +38,7 @@ _Placed = tuple[Pair, int | None]  # A detached pair, and its slot.
 class Decoders:
     """A pool of decoder processes, which grows to one for each thread that calls `prepare` at the same time."""
 
-    def __init__(self, preprocessor: Preprocessor, slots: int) -> None:
+    def __init__(self, preprocessor: Preprocessor, slots: int = 0) -> None:
         self._preprocessor = preprocessor
         self._slots = Slots(slots, preprocessor.settings.image_size)
         self._slot_of: dict[int, int | None] = {}  # The keys are the ids of the views that have not been released.
@@ -46,18 +46,12 @@ class Decoders:
         self._idle: list[_Decoder] = []
         self._closed = False
 
-    def prepare(self, pairs: Sequence[Pair]) -> list[Answer]:
-        """Prepare detached pairs. The pixels of each `Views` are valid until it is released."""
-        slots = [self._slots.take() for _ in pairs]
-        try:
-            answers = self._prepare_or_retry(list(zip(pairs, slots, strict=True)))
-            for row, answer in enumerate(answers):
-                if isinstance(answer, Views):
-                    self._slot_of[id(answer)], slots[row] = slots[row], None
-            return answers
-        finally:
-            for slot in slots:
-                self._slots.give_back(slot)
+    def prepare(self, memes: Sequence[Meme]) -> list[Answer]:
+        """Prepare the memes. If the pool has slots, the pixels of each `Views` are valid until it is released."""
+        detached = [self._detach(meme) for meme in memes]
+        pairs = [meme for meme in detached if isinstance(meme, tuple)]
+        answers = iter(self._prepare_in_slots(pairs) if pairs else ())
+        return [next(answers) if isinstance(meme, tuple) else meme for meme in detached]
 
     def release(self, views: Views) -> None:
         self._slots.give_back(self._slot_of.pop(id(views), None))
@@ -73,6 +67,24 @@ class Decoders:
         self._closed, self._idle, started = True, [], list(self._started)
         for decoder in started:
             decoder.stop()
+
+    def _detach(self, meme: Meme) -> Meme | Exception:
+        try:
+            return detach(self._preprocessor, meme)
+        except Exception as error:  # One caller's wrong argument is that caller's alone.
+            return error
+
+    def _prepare_in_slots(self, pairs: Sequence[Pair]) -> list[Answer]:
+        slots = [self._slots.take() for _ in pairs]
+        try:
+            answers = self._prepare_or_retry(list(zip(pairs, slots, strict=True)))
+            for row, answer in enumerate(answers):
+                if isinstance(answer, Views) and slots[row] is not None:
+                    self._slot_of[id(answer)], slots[row] = slots[row], None
+            return answers
+        finally:
+            for slot in slots:
+                self._slots.give_back(slot)
 
     def _prepare_or_retry(self, tasks: Sequence[_Placed], *, last_try: bool = False) -> list[Answer]:
         """If a decoder dies, each of its memes gets another try alone, so that only one that kills it fails."""

@@ -19,7 +19,7 @@ class Slots:
 
     def __init__(self, count: int, size: int) -> None:
         self.shape = (count, 1, size, size, 3)
-        self.descriptor = os.memfd_create("hcedge") if hasattr(os, "memfd_create") else None
+        self.descriptor = os.memfd_create("hcedge") if count and hasattr(os, "memfd_create") else None
         if self.descriptor is not None:
             weakref.finalize(self, os.close, self.descriptor)
             os.ftruncate(self.descriptor, math.prod(self.shape))

@@ -8,7 +8,7 @@ from typing import cast
 from hcedge.backends import Backend
 from hcedge.host.workers import HeldBack, results_in_order
 from hcedge.inference.jobs import Inference, Job, JobQueue
-from hcedge.inference.memes import BYTES_PER_BATCH, Meme, Pair, detach, held_bytes
+from hcedge.inference.memes import BYTES_PER_BATCH, Meme, held_bytes
 from hcedge.inference.pipeline.decoders import Decoders
 from hcedge.inference.prediction import FailedPrediction
 from hcedge.inputs.preprocessing import Preprocessor, Views
@@ -32,7 +32,7 @@ class Pipeline:
 
     def __init__(self, preprocessor: Preprocessor, backend: Backend, score: Callable[[list[Views]], Steps]) -> None:
         decoders, max_batch = backend.workers, backend.max_batch or 1
-        self._preprocessor, self._count, self._score_views = preprocessor, decoders, score
+        self._count, self._score_views = decoders, score
         self._capacity = capacity(decoders, max_batch)
         self._decoders = Decoders(preprocessor, self._capacity)
         self._decoding = JobQueue(self._decode, decoders, min(_MEMES_PER_DECODER_CALL, max_batch))
@@ -73,22 +73,13 @@ class Pipeline:
                 yield job.future, 1 + held_bytes(meme) // bytes_per_meme
 
     def _decode(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            try:
-                job.meme = detach(self._preprocessor, job.meme)
-            except Exception as error:  # One caller's wrong argument is that caller's alone.
-                job.future.set_exception(error)
-        jobs = [job for job in jobs if not job.future.done()]
-        if undecoded := [job for job in jobs if isinstance(job.meme, tuple)]:
-            answers = self._decoders.prepare([cast(Pair, job.meme) for job in undecoded])
-            for job, answer in zip(undecoded, answers, strict=True):
-                if isinstance(answer, Exception):
-                    job.future.set_exception(answer)
-                else:
-                    job.meme = answer
-        for job in jobs:
-            if isinstance(job.meme, FailedPrediction):
-                job.future.set_result(Inference(job.meme))
+        for job, answer in zip(jobs, self._decoders.prepare([job.meme for job in jobs]), strict=True):
+            if isinstance(answer, Exception):
+                job.future.set_exception(answer)
+            elif isinstance(answer, FailedPrediction):
+                job.future.set_result(Inference(answer))
+            else:
+                job.meme = answer
         self._device.put([job for job in jobs if isinstance(job.meme, Views)])
 
     def _score(self, jobs: list[Job]) -> Iterator[None]:

@@ -261,6 +261,17 @@ def test_a_decoders_death_is_the_error_of_one_row(fp32, pairs, reference_scores,
         assert predictor.submit(*pairs[0]).result().prediction.score == pytest.approx(reference_scores[0], abs=1e-4)
 
 
+def test_the_workers_of_a_large_cpu_decode_in_processes(bundle, pairs, reference_scores, monkeypatch):
+    monkeypatch.setattr("hcedge.inference.predictor._CORES_FOR_DECODERS", 2)
+    before = decoders()
+    with Classifier(bundle, "cpu", "fp32", threads=2) as classifier:
+        *results, bad = classifier.predict_many([*pairs * 4, (b"junk", "tea")])
+        assert [result.score for result in results] == pytest.approx(reference_scores * 4, abs=1e-4)
+        assert "not a readable image" in bad.error
+        assert 1 <= len(decoders() - before) <= 2
+    assert decoders() <= before
+
+
 def test_a_decoder_that_cannot_start_ends_the_job(fp32, pairs, monkeypatch):
     monkeypatch.setattr(sys, "path", [])
     with on_device(fp32) as predictor, pytest.raises(DeviceError, match="could not start"):
