@@ -35,13 +35,17 @@ def detector_signature() -> Signature:
     side = Axis(TILE_SIDES[0], 256, TILE_SIDES, padding_matters=True)
     inputs, outputs = Tensor("uint8", ("height", "width", 3)), Tensor("float32", ("height", "width"))
     axes = {"height": side, "width": side}
-    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=1, lazy=True)
+    return Signature(
+        {INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=1, lazy=True, spreads_runs=True
+    )
 
 
 def recogniser_signature(height: int) -> Signature:
     inputs, outputs = Tensor("uint8", (height, "steps", STEP * 3)), Tensor("float32", ("steps", 2))
     axes = {"steps": Axis(2, 64, _STEP_BUCKETS)}
-    return Signature({INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=_LINES_A_RUN, lazy=True)
+    return Signature(
+        {INPUT: inputs}, {OUTPUT: outputs}, _ONE_ROW_A_RUN, axes, max_batch=_LINES_A_RUN, lazy=True, spreads_runs=True
+    )
 
 
 def in_steps(line: Pixels) -> Pixels:
