@@ -98,7 +98,7 @@ def parity_sections(report: ParityReport) -> list[Section]:
     cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
     sections: list[Section] = [
         f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
-        f"Run on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
+        f"Model: {report.model}\nRun on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
         measure_rows(parity),
         side_rows(parity, report.variant),
     ]
@@ -263,8 +263,9 @@ def benchmark_sections(benchmark: Benchmark) -> list[Section]:
         for timing in benchmark.timings
     ]
     names = max(columns, key=len)
+    models = dict.fromkeys(f"{timing.variant}: model {timing.model}" for timing in benchmark.timings if timing.model)
     hardware = dict.fromkeys(f"{timing.device}: {timing.hardware}" for timing in benchmark.timings)
     return [
-        "\n".join([f"{benchmark.memes}, with {benchmark.software}", *hardware]),
+        "\n".join([f"{benchmark.memes}, with {benchmark.software}", *hardware, *models]),
         [(name, *(column.get(name, "-") for column in columns)) for name in names],
     ]
