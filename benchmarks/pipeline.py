@@ -17,6 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
+import msgspec
 import numpy as np
 
 from hcedge import Limits, Manifest
@@ -114,14 +115,14 @@ def bulk_row(pool, predictor, model, label, pairs, seconds, rounds):
 
 
 def alone(predictors, pairs, rounds):
-    """Return each predictor's milliseconds for a lone call."""
+    """Return each predictor's milliseconds for a lone call. The first round only warms up."""
     seconds = [[] for _ in predictors]
-    for _, (predictor, times) in itertools.product(range(rounds), zip(predictors, seconds, strict=True)):
+    for _, (predictor, times) in itertools.product(range(rounds + 1), zip(predictors, seconds, strict=True)):
         start = time.perf_counter()
         for pair in pairs:
             predictor.predict(*pair)
         times.append(time.perf_counter() - start)
-    return [1000 * statistics.median(times) / len(pairs) for times in seconds]
+    return [1000 * statistics.median(times[1:]) / len(pairs) for times in seconds]
 
 
 def read_pairs(manifest):
@@ -141,13 +142,15 @@ def main(bundle, small, full_size, seconds, rounds):
     preprocessor = Preprocessor.for_variant(bundle, index, variant, None, Limits(), 1)
     memes = {"small": read_pairs(small), "full-size": read_pairs(full_size)}
     click.echo(f"A simulated H200 on {usable_cores()} cores of {cpu_name()}")
-    exact = replace(preprocessor, fast_resize=False, reduced_decoding=False)
+    settings = msgspec.structs.replace(preprocessor.settings, find_views=False)
+    plain = replace(preprocessor, settings=settings, fast_resize=False, reduced_decoding=False)
 
     def simulated(costs, preprocessor=preprocessor):
         return Predictor("simulated", preprocessor, SimulatedGpu(signatures, costs), index.outputs)
 
-    fast, slow = alone([simulated({}), simulated({}, exact)], memes["full-size"], rounds)
-    click.echo(f"The host's time for one full-size meme: {fast:.2f} ms, or {slow:.2f} ms without shortcuts\n")
+    fast, slow = alone([simulated({}), simulated({}, plain)], memes["full-size"], rounds)
+    click.echo(f"The host's time for one full-size meme is {fast:.2f} ms.")
+    click.echo(f"With Pillow's resize and no search for views it is {slow:.2f} ms, or {slow / fast:.2f}x that.\n")
     rows = [("model", "memes", "decoders", "device", "hcedge", "share", "usual run", "main process, a meme")]
     os.environ.update(ENVIRONMENT)
     with ProcessPoolExecutor(usable_cores(), multiprocessing.get_context("spawn")) as pool:
