@@ -4,15 +4,18 @@ By default it exports a ViT-B/32 on drawn shapes. To check your own, with no tor
 and HCEDGE_REFERENCE (scores saved by `hcedge predict MODEL MEMES -o FILE`).
 """
 
+import logging
 import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from hcedge import Classifier, Manifest, write_results
+from hcedge.backends.batching import run_rows, start_rows
 from hcedge.backends.survey import survey
 from hcedge.bundle.index import Bundle
 from hcedge.evaluation.parity import compare
@@ -25,6 +28,8 @@ pytestmark = pytest.mark.gpu
 def subject(tmp_path_factory):
     if "HCEDGE_BUNDLE" in os.environ:
         return [Path(os.environ[f"HCEDGE_{name}"]) for name in ("BUNDLE", "MEMES", "REFERENCE")]
+    if not (state := dict(survey())["train, export"]).ready:
+        pytest.fail(f"set HCEDGE_BUNDLE, HCEDGE_MEMES and HCEDGE_REFERENCE, or export here ({state.detail})")
     from hcedge_export import export, load_model, train
     from hcedge_export.drawing import write_samples
 
@@ -57,6 +62,23 @@ def test_the_gate_passes(classifier, request):
     assert report.passed
 
 
+def test_batches_that_overlap_keep_their_own_results(classifier):
+    backend, random = classifier.backend, np.random.default_rng(0)
+    shape = backend.signatures["image"].inputs["pixels"].row_shape
+    counts = (backend.max_batch, 1, backend.max_batch, 3, 2)
+    batches = [{"pixels": random.integers(0, 256, (count, *shape), np.uint8)} for count in counts]
+    one_at_a_time = [run_rows(backend, image=batch)["image"]["features"] for batch in batches]
+    started = [start_rows(backend, image=batch) for batch in batches]
+    for wait, expected in zip(started, one_at_a_time, strict=True):
+        np.testing.assert_allclose(wait()["image"]["features"], expected, atol=0.01)
+
+
+def test_the_fastest_form_runs(classifier, request, caplog):
+    """A start warns of whatever it gave up: fused operators, CUDA graphs or large batches."""
+    Classifier(request.getfixturevalue("subject")[0], classifier.device, classifier.precision).close()
+    assert not [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+
+
 def test_single_threaded_and_batched_calls_agree(classifier, request):
     pairs = list(Manifest(request.getfixturevalue("subject")[1]).pairs())[:200]
 
@@ -64,7 +86,7 @@ def test_single_threaded_and_batched_calls_agree(classifier, request):
         start = time.perf_counter()
         return classifier.predict(*pair).score, time.perf_counter() - start
 
-    for _ in range(2):  # the first round warms every shape
+    for _ in range(2):  # The first round starts the decoders.
         alone, seconds = zip(*map(timed, pairs), strict=True)
         start = time.perf_counter()
         batched = [result.score for result in classifier.predict_many(pairs)]
