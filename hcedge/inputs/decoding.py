@@ -82,7 +82,7 @@ def _read_header(file: io.BytesIO, kind: str) -> Image.Image:
     if kind == "HEIF":
         from pillow_heif import HeifImageFile  # libheif is loaded only by a process that meets such a file.
 
-        return HeifImageFile(file)
+        return HeifImageFile(file)  # type: ignore[no-untyped-call]
     try:
         return Image.open(file, formats=[kind])
     except UnidentifiedImageError:

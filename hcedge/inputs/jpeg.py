@@ -22,7 +22,7 @@ _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 def check_scans(data: bytes, megapixels: float, limits: Limits) -> None:
     """Refuse a file with too many scans. A scan can take ten bytes, and the decoder visits every block for each one."""
     values = np.frombuffer(data, np.uint8)
-    scans = np.count_nonzero((values[:-1] == 0xFF) & (values[1:] == _START_OF_SCAN))
+    scans = int(np.count_nonzero((values[:-1] == 0xFF) & (values[1:] == _START_OF_SCAN)))
     if scans > limits.scans or scans * megapixels > limits.scanned_megapixels:
         # That quick count includes the same bytes in thumbnails, metadata and the video of a motion photo.
         scans = sum(marker == _START_OF_SCAN for marker, _ in _segments(data))

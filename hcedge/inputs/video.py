@@ -46,7 +46,7 @@ def sampled_frames(data: bytes, container: str, limits: Limits, windows: int) ->
         options = bounds | {"codec_whitelist": ",".join(_DECODERS)}
         with av.open(io.BytesIO(data), "r", format=container, options=options) as file:
             stream = _video_stream(file, limits)
-            stream.codec_context.options, stream.codec_context.thread_count = bounds, 1
+            stream.codec_context.options, stream.codec_context.thread_count = {**bounds}, 1
             yield from _decode(stream, _read_packets(file, stream, limits), limits, windows)
     except av.FFmpegError as error:
         causes = "it is truncated, damaged or past the limit megapixels"
