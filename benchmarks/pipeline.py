@@ -98,7 +98,9 @@ def in_bulk(predictor, pairs, count):
 
 def bulk_row(pool, predictor, model, label, pairs, seconds, rounds):
     device, preprocessor = predictor.backend, predictor.preprocessor
-    device_rate = 1000 * LARGEST_BATCH / sum(costs[-1] for costs in COSTS[model].values())
+    memes = [preprocessor.prepare(*pair) for pair in pairs]
+    rows = {"image": sum(len(views.pixels) for views in memes), "text": sum(len(views.windows) for views in memes)}
+    device_rate = 1000 * len(pairs) / sum(rows[name] * COSTS[model][name][-1] / LARGEST_BATCH for name in rows)
     with predictor:
         count = round(seconds * in_bulk(predictor, pairs, 2 * FILES)[0])
         count = round(seconds * in_bulk(predictor, pairs, count // 2)[0])
@@ -133,7 +135,7 @@ def read_pairs(manifest):
 @click.argument("bundle", type=PATH)
 @click.argument("small", type=PATH)
 @click.argument("full_size", type=PATH)
-@click.option("--seconds", default=2.0, show_default=True, help="The length of one timing.")
+@click.option("--seconds", default=4.0, show_default=True, help="The length of one timing.")
 @click.option("--rounds", default=3, show_default=True, help="The median of this many timings is given.")
 def main(bundle, small, full_size, seconds, rounds):
     index = Bundle.read(bundle)

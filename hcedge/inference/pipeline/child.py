@@ -20,7 +20,7 @@ from hcedge.inputs.images import ImageSource
 from hcedge.inputs.preprocessing import Preprocessor, Views
 
 Task = tuple[ImageSource | int, str | None, int | None]
-"""An image, its caption, and the slot for its picture if one was free. A number is the size of a file in that slot."""
+"""An image, its caption, and the slot for its pictures if one was free. A number is the size of a file in that slot."""
 
 
 def serve(descriptor: int) -> None:
@@ -46,17 +46,17 @@ def setup(preprocessor: Preprocessor, slots: Slots) -> tuple[object, ...]:
 def _answer(
     preprocessor: Preprocessor, pixels: Pixels, image: ImageSource | int, caption: str | None, slot: int | None
 ) -> object:
-    """Prepare one meme. If its picture goes into the slot, the answer is a dictionary of the views' other fields."""
+    """Prepare one meme. If its pictures go into the slot, the answer is the views' fields, with their count."""
     try:
         found = prepare(
             preprocessor, (pixels[slot].ravel()[:image].tobytes() if isinstance(image, int) else image, caption)
         )
     except Exception as error:
         return error
-    if slot is None or not isinstance(found, Views) or found.pixels.shape != pixels[slot].shape:
+    if slot is None or not isinstance(found, Views) or (count := len(found.pixels)) > len(pixels[slot]):
         return found
-    pixels[slot] = found.pixels
-    return {name: value for name, value in vars(found).items() if name != "pixels"}
+    pixels[slot, :count] = found.pixels
+    return vars(found) | {"pixels": count}
 
 
 @dataclass

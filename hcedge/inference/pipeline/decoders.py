@@ -159,13 +159,14 @@ class _Decoder:
                 self._connection.send(self._run_graphs(answers))
         except (EOFError, OSError) as error:
             raise self._died() from error
-        return [
-            Views(self._slots.pixels[slot], **answer) if isinstance(answer, dict) else answer
-            for answer, (_, slot) in zip(answers, tasks, strict=True)
-        ]
+        for row, (answer, (_, slot)) in enumerate(zip(answers, tasks, strict=True)):
+            if isinstance(answer, dict):
+                answer["pixels"] = self._slots.pixels[slot, : answer["pixels"]]
+                answers[row] = Views(**answer)
+        return answers
 
     def _task(self, pair: Pair, slot: int | None) -> child.Task:
-        """A file that fits goes through its picture's slot, which saves two copies of it."""
+        """A file that fits goes through its meme's slot, which saves two copies of it."""
         image, caption = pair
         if slot is not None and isinstance(image, bytes) and self._slots.write(slot, image):
             return len(image), caption, slot

@@ -9,16 +9,18 @@ import numpy as np
 
 from hcedge.arrays import Pixels
 
+_PICTURES_PER_SLOT = 2  # Most memes have one, and a picture that is found inside a screenshot makes two.
+
 
 class Slots:
-    """Room for one picture in each slot. Only the slots that have been used take up memory.
+    """Room for one meme's pictures in each slot. Only the parts that have been used take up memory.
 
     The memory is an anonymous file, so it leaves nothing behind and a container's small /dev/shm does not limit it.
     A system without such files has no slots.
     """
 
     def __init__(self, count: int, size: int) -> None:
-        self.shape = (count, 1, size, size, 3)
+        self.shape = (count, _PICTURES_PER_SLOT, size, size, 3)
         self.descriptor = os.memfd_create("hcedge") if count and hasattr(os, "memfd_create") else None
         if self.descriptor is not None:
             weakref.finalize(self, os.close, self.descriptor)
@@ -28,7 +30,7 @@ class Slots:
         self._free = list(range(len(self.pixels)))
 
     def take(self) -> int | None:
-        """Return a free slot, or None. A picture without a slot is copied through the decoder's connection."""
+        """Return a free slot, or None. Pictures without a slot are copied through the decoder's connection."""
         try:
             return self._free.pop()
         except IndexError:

@@ -16,7 +16,7 @@ from hcedge.inputs.preprocessing import Preprocessor, Views
 Steps = Generator[None, None, list[Inference]]
 """Scoring one batch, with a pause wherever the thread would wait for the device."""
 
-_MEMES_PER_DECODER_CALL = 32  # One call costs the main process about as much as several memes do.
+_MEMES_PER_DECODER_CALL = 64  # One call costs the main process about as much as 20 memes do.
 _SHORT_STREAM = 8
 _CALLS_PER_DECODER = 2  # One call is being decoded, and the next is waiting.
 _BATCHES_AFTER_DECODING = 5  # One is filling, two are in the towers, one is in the head, and one awaits the caller.

@@ -96,8 +96,10 @@ def eventually(condition):
 def test_every_kind_of_meme_comes_back_in_order(predictor, fp32, memes, pairs):
     frames = [Image.open(meme.image).convert("RGB").resize((40, 40)) for meme in memes[:3]]
     frames[0].save(animation := io.BytesIO(), "PNG", save_all=True, append_images=frames[1:])
+    frames[1].save(two_frames := io.BytesIO(), "PNG", save_all=True, append_images=frames[2:])
     odd = [
         (animation.getvalue(), "tea and cake " * 40),
+        (two_frames.getvalue(), "tea"),
         (b"junk", "tea"),
         (memes[0].image, "tea"),
         (memes[0].image.with_name("absent"), "tea"),
