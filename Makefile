@@ -3,7 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RACE_VENV ?= .venv-race
 GPU_VENV ?= .venv-gpu
-GPU_EXTRAS ?= export,gpu,tensorrt
+# A Jetson has no onnxruntime-gpu wheel and no room to export, so there the tests take a bundle (docs/jetson.md).
+ifneq ($(wildcard /etc/nv_tegra_release),)
+GPU_EXTRAS ?= tensorrt
+endif
+GPU_EXTRAS ?= export,ocr,gpu,tensorrt
 
 # Other versions of NVIDIA's bindings, which the tests compare signatures with.
 ifeq ($(shell uname -sm),Linux x86_64)
@@ -13,7 +17,7 @@ tensorrt-10 := tensorrt-cu12-bindings==10.3.0
 tensorrt-11 := tensorrt-cu13-bindings==11.*
 cuda-12 := cuda-bindings==12.*
 
-.PHONY: demo test test-install test-gpu race
+.PHONY: demo test test-install test-gpu race race-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/hcedge demo --overwrite
@@ -35,19 +39,26 @@ test-install: $(VENV)/.installed
 	$(BIN)/python -m tests.tiny $(VENV)/tiny
 	cd $(VENV)/tiny && ../light/bin/hcedge parity bundle data/test.jsonl --reference reference.jsonl
 
-test-gpu:
-	@if nvidia-smi -L >/dev/null 2>&1 || test -e /etc/nv_tegra_release; then \
+# Runs Python with these arguments in an environment of its own, if there is an NVIDIA GPU.
+on_gpu = @if nvidia-smi -L >/dev/null 2>&1 || test -e /etc/nv_tegra_release; then \
 		$(PYTHON) -m venv --system-site-packages $(GPU_VENV) && \
+		$(GPU_VENV)/bin/pip install -q --upgrade pip && \
 		$(GPU_VENV)/bin/pip install -e ".[$(GPU_EXTRAS)]" pytest hypothesis && \
-		$(GPU_VENV)/bin/python -m pytest tests/gpu -m gpu -s -rs; \
+		$(GPU_VENV)/bin/python $(1); \
 	else echo "Skipped: this machine has no NVIDIA GPU (nvidia-smi lists none, and it is no Jetson)."; fi
+
+test-gpu:
+	$(call on_gpu,-m pytest tests/gpu -m gpu -s -rs)
+
+race-gpu:
+	$(call on_gpu,-m benchmarks.race_gpu $(ARGS))
 
 race: $(RACE_VENV)/.installed
 	$(RACE_VENV)/bin/python -m benchmarks.race $(ARGS)
 
 $(RACE_VENV)/.installed: pyproject.toml benchmarks/race/requirements.txt
 	$(PYTHON) -m venv $(RACE_VENV)
-	$(RACE_VENV)/bin/pip install -e ".[export,cpu]" -r benchmarks/race/requirements.txt
+	$(RACE_VENV)/bin/pip install -e ".[export,cpu,ocr]" -r benchmarks/race/requirements.txt
 	touch $@
 
 $(BIN)/pip:

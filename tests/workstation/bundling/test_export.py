@@ -118,7 +118,10 @@ def test_only_a_bundle_is_replaced_and_only_on_request(model, bundle_copy):
 
 
 def test_the_demo_runs_and_says_what_it_is_not(cli, tiny, tmp_path):
-    output = cli("demo", tmp_path / "demo", "--backbone", tiny / "clip").stdout
+    result = cli("demo", tmp_path / "demo", "--backbone", tiny / "clip")
+    output = result.stdout
+    assert (result.stderr.count("Running ") <= 2, "Warning" in result.stderr) == (True, False), result.stderr
+    assert not (tmp_path / "demo" / "cache").exists()  # It would be deleted with the folder of a stopped run.
     assert all(text in output for text in ("no hate detector", "cpu-int8", " ms", "hcedge train"))
     assert "no hate detector" in (tmp_path / "demo" / "bundle" / "README.md").read_text()
 
