@@ -1,8 +1,8 @@
-"""How far a meme's score moves with its batch, its neighbours and the thread count.
+"""Measure how far a meme's score moves with its batch, its neighbours and the thread count.
 
     python benchmarks/invariance.py BUNDLE MEMES
 
-Each row is held against the same variant scoring one meme at a time on one thread.
+Each row is compared with the same variant when it scores one meme at a time on one thread.
 """
 
 import click

@@ -1,4 +1,4 @@
-"""One meme from process start to exit: `hcedge predict` against a plain PyTorch script, and `hcedge --help`.
+"""Time one meme from process start to exit: `hcedge predict` against a plain PyTorch script, and `hcedge --help`.
 
     python benchmarks/startup.py MODEL BUNDLE IMAGE
 

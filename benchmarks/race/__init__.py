@@ -1,4 +1,4 @@
-"""hcedge against its peers, on one model and the same memes."""
+"""Racing hcedge against its peers, on one model and the same memes."""
 
 import os
 

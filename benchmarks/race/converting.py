@@ -1,4 +1,4 @@
-"""The model's towers as each peer's own tools write them. Each step makes what it needs first, and keeps its files."""
+"""Converting the towers with each peer's own tools. Each step first makes what it needs, and its files are kept."""
 
 import itertools
 from dataclasses import dataclass

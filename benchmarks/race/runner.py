@@ -1,4 +1,4 @@
-"""One route, in a process of its own, so that its memory and its threads are its own."""
+"""The steps of one route. Each route runs them in its own process, so that it shares no memory or threads."""
 
 import itertools
 import json
