@@ -6,6 +6,7 @@ import pytest
 
 from hcedge.backends.ort import CpuBackend
 from hcedge.backends.probes import probe_errors
+from hcedge.backends.trt.library import load_library
 from hcedge.bundle.ocr import DETECTOR, RECOGNISER
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import bundled_reader, full_precision_reader
@@ -79,3 +80,16 @@ def test_the_probes_hold_text_and_pass_in_fp16(export, graphs):
     arrays = {f"{graph}.{name}": array for graph, named in probes.items() for name, array in named.items()}
     names = {graph: {name: f"{graph}.{name}" for name in named} for graph, named in probes.items()}
     assert max(probe_errors(CpuBackend(graphs["fp16"], 1), arrays, names).values()) < 0.02
+
+
+def test_tensorrt_rtx_builds_the_fp16_engines(graphs):
+    pytest.importorskip("tensorrt_rtx")
+    library = load_library()
+    for graph in graphs["fp16"].values():
+        signature = graph.signature
+        ranges = {name: (axis.smallest, axis.typical, axis.buckets[-1]) for name, axis in signature.axes.items()}
+        shapes = tuple(
+            signature.input_shapes(rows, {name: sizes[index] for name, sizes in ranges.items()})["pixels"]
+            for index, rows in enumerate((1, 1, signature.max_batch))
+        )
+        assert bytes(library.build(graph.path, [{"pixels": shapes}], 1024, None)[1:4]) == b"trt"

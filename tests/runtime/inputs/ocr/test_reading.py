@@ -119,7 +119,16 @@ def test_a_small_unread_message_in_the_middle_is_no_watermark(read):
         read(image)
 
 
-def test_much_unread_text_is_not_read_again_and_again(read, calls):
+def test_much_unread_text_is_not_read_again_and_again():
+    reader, lines = full_precision_reader(1), []
+
+    def run(graph, images):
+        if graph == DETECTOR:
+            return reader.run(graph, images)
+        lines.extend(images)
+        return [np.zeros((1, 2))] * len(images)
+
+    page = lettered(((10, 10), "\n".join([" ".join(WORDS)] * 40)), size=(520, 1150), height=20)
     with pytest.raises(UnreadTextError):
-        read(foreign(["\n".join([RUSSIAN[1]] * 12)], height=20))
-    assert 12 <= calls.count(RECOGNISER) <= 3 * (12 + 6)
+        replace(reader, run=run).read([page], Limits())
+    assert 40 <= len(lines) <= 50
