@@ -12,25 +12,33 @@ _Result = TypeVar("_Result")
 _ITEMS_AHEAD_PER_WORKER = 2  # With a second item waiting for each worker, one slow item leaves none of them idle.
 
 
-def map_in_threads(work: Callable[[_Item], _Result], items: Iterator[_Item], workers: int) -> Iterator[_Result]:
-    """Do as `map` does, on `workers` threads. A stream of one item is worked on by the caller's own thread."""
+def map_in_threads(
+    work: Callable[[_Item], _Result],
+    items: Iterator[_Item],
+    workers: int,
+    weigh: Callable[[_Item], float] = lambda _: 1,
+) -> Iterator[_Result]:
+    """Do as `map` does, on `workers` threads. A stream of one item is worked on by the caller's own thread.
+
+    `weigh` may count a small item as a fraction of one, so that more such items are read ahead.
+    """
     source = HeldBack(items)
     first = list(itertools.islice(source, min(workers, 2)))
     if len(first) < 2:
         yield from map(work, itertools.chain(first, source))
     else:
         with ThreadPoolExecutor(workers, "hcedge") as pool:
-            started = ((pool.submit(work, item), 1) for item in itertools.chain(first, source))
+            started = ((pool.submit(work, item), weigh(item)) for item in itertools.chain(first, source))
             yield from results_in_order(started, _ITEMS_AHEAD_PER_WORKER * workers)
     source.raise_failure()
 
 
-def results_in_order(started: Iterable[tuple[Future[_Result], int]], room: int) -> Generator[_Result, None, None]:
+def results_in_order(started: Iterable[tuple[Future[_Result], float]], room: float) -> Generator[_Result, None, None]:
     """Yield the futures' results. Each comes with a weight, and no more are taken while those in hand weigh `room`.
 
     If the caller stops early, the futures in hand are cancelled.
     """
-    in_hand: deque[tuple[Future[_Result], int]] = deque()
+    in_hand: deque[tuple[Future[_Result], float]] = deque()
     try:
         for future, weight in started:
             in_hand.append((future, weight))

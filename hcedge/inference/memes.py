@@ -18,6 +18,7 @@ Meme = Pair | Prepared
 
 BYTES_PER_BATCH = 16_000_000
 """A batch ends early once its undecoded images are this large."""
+_UNCAPTIONED_PER_BATCH = 2
 
 
 def prepare(preprocessor: Preprocessor, meme: Meme, **hooks: Any) -> Prepared:
@@ -61,6 +62,18 @@ def held_bytes(meme: Meme) -> int:
     if isinstance(meme, tuple):
         return len(image) if isinstance(image := meme[0], bytes) else getattr(image, "nbytes", 0)
     return meme.pixels.nbytes if isinstance(meme, Views) else 0
+
+
+def share_of_batch(size: int, memes: Sequence[Meme]) -> float:
+    """Return how much of a full batch these memes are, by their number or by their bytes."""
+    return min(max(len(memes) / size, sum(map(held_bytes, memes)) / BYTES_PER_BATCH), 1)
+
+
+def split_for_ocr(batch: Sequence[Meme]) -> list[Sequence[Meme]]:
+    """Cut up a batch that needs OCR, whose cost varies widely, so that no core is left with a long one at the end."""
+    if not any(isinstance(meme, tuple) and meme[1] is None for meme in batch):
+        return [batch]
+    return [batch[start : start + _UNCAPTIONED_PER_BATCH] for start in range(0, len(batch), _UNCAPTIONED_PER_BATCH)]
 
 
 def detached_batches(preprocessor: Preprocessor, pairs: Iterable[Pair], size: int) -> Iterator[Sequence[Meme]]:

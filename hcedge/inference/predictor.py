@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import TypeVar, cast
 
@@ -17,7 +18,15 @@ from hcedge.inference.decisions import Decider, identity
 from hcedge.inference.early import EarlyStart
 from hcedge.inference.jobs import Inference as Inference
 from hcedge.inference.jobs import Job, JobQueue
-from hcedge.inference.memes import Meme, Prepared, detached_batches, prepare, sample_pairs
+from hcedge.inference.memes import (
+    Meme,
+    Prepared,
+    detached_batches,
+    prepare,
+    sample_pairs,
+    share_of_batch,
+    split_for_ocr,
+)
 from hcedge.inference.memes import Pair as Pair
 from hcedge.inference.pipeline.decoders import Decoders
 from hcedge.inference.pipeline.stages import Pipeline, Steps, capacity
@@ -94,7 +103,10 @@ class Predictor:
         if _has_pipeline(self.backend) and isinstance(queue := self._queue(), Pipeline):
             yield from queue.map(batches, self.infer_batch)
         else:
-            yield from itertools.chain.from_iterable(map_in_threads(self.infer_batch, batches, self.backend.workers))
+            parts = itertools.chain.from_iterable(map(split_for_ocr, batches))
+            weigh = partial(share_of_batch, batch_size)
+            for inferences in map_in_threads(self.infer_batch, parts, self.backend.workers, weigh):
+                yield from inferences
 
     def submit(self, image: ImageSource, caption: str | None = None) -> Future[Inference]:
         """Queue one meme, and return at once. It starts as soon as a worker is free, with any others that wait.

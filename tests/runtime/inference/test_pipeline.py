@@ -130,6 +130,18 @@ def test_a_slow_device_gets_its_largest_batch_and_reading_ahead_is_bounded(gpu, 
     assert [rows for name, rows in gpu.backend.runs if name == "image"][1:5] == [LARGEST_BATCH] * 4
 
 
+def test_memes_that_need_ocr_are_shared_out_in_order(fp32, pairs, reference_scores):
+    class Knowing(Preprocessor):
+        def prepare(self, image, caption, **hooks):
+            return super().prepare(image, captions.pop(image) if caption is None else caption, **hooks)
+
+    captions = {image + bytes(row): caption for row, (image, caption) in enumerate(pairs[:7])}
+    predictor = on_device(fp32, None, Knowing)
+    results = predictor.predict_many([(image, None) for image in captions])
+    assert [result.score for result in results] == pytest.approx(reference_scores[:7], abs=1e-4)
+    assert sorted(rows for name, rows in predictor.backend.runs if name == "head") == [1, 2, 2, 2]
+
+
 @pytest.mark.parametrize("count", [0, 3, 8, 21])
 def test_an_iterator_that_raises_keeps_the_results_before_it(predictor, pairs, reference_scores, count):
     def source():
