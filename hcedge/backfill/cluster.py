@@ -24,7 +24,7 @@ def connect(address: str = "local") -> Iterator[None]:
                 ray.init(address, num_cpus=usable_cores(), include_dashboard=False, **quiet)
         else:
             ray.init(address, **quiet)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Ray raises a bare Exception when a node does not start in time.
         raise HcedgeError(f"cannot connect to Ray at {address}: {error}") from error
     try:
         yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -44,11 +45,7 @@ class Placement:
 def place(request: Request, device: str) -> Placement:
     """Survey the connected cluster, and choose where to run."""
     kind = parse_device(device)[0]
-    nodes = [
-        Node(node["NodeID"], node["NodeManagerAddress"], *(int(node["Resources"].get(r, 0)) for r in ("CPU", "GPU")))
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
+    nodes = [_describe(node) for node in ray.nodes() if node["Alive"]]
     return choose(nodes if kind == "cpu" else _surveyed(nodes, request, kind), kind, request.threads)
 
 
@@ -73,6 +70,11 @@ def choose(nodes: Sequence[Node], kind: str, threads: int | None) -> Placement:
     if not placement.actors:
         raise DeviceError(f"no node of the Ray cluster has room for an actor with {cores} cores")
     return placement
+
+
+def _describe(node: dict[str, Any]) -> Node:
+    cores, gpus = (int(node["Resources"].get(resource, 0)) for resource in ("CPU", "GPU"))
+    return Node(node["NodeID"], node["NodeManagerAddress"], cores, gpus)
 
 
 def _surveyed(nodes: Sequence[Node], request: Request, kind: str) -> list[Node]:

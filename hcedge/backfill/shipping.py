@@ -66,7 +66,7 @@ class Shipment:
             options["known"] = _unpack("known", [self.known]) / self.known.file.path
             _remove_old_snapshots()
         classifier = Classifier(folder, self.device, self.variant.precision, target=self.variant.target, **options)
-        if classifier.device == "cpu" != self.device:
+        if self.device != "cpu" and classifier.device == "cpu":
             classifier.close()
             raise DeviceError("this worker was meant to use a GPU, and cannot: run `hcedge info` on its node")
         return classifier

@@ -88,12 +88,11 @@ class Service:
 
     async def reload(self, load: Callable[[], Classifier]) -> None:
         """Load and warm a new model, swap it in, and close the old one. After any failure the old one keeps serving."""
+        failure = None
         try:
             await self._replace(load)
         except Exception as error:
             failure = str(error) or type(error).__name__
-        else:
-            failure = None
         await self._on_loader(release_freed_memory)  # By now nothing refers to the model that is out of service.
         if failure is None:
             self.reloads += 1

@@ -97,7 +97,7 @@ def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes,
 def test_losing_a_node_loses_and_doubles_no_row(cli, bundle_copy, memes, write_manifest, caplog):
     awkward = [replace(memes[0], id=7, caption="\ud83d tea"), replace(memes[0], id="\udc80", image="gone\udc80.png")]
     awkward.append({"id": "read by OCR", "img": memes[0].image})
-    manifest = write_manifest([*awkward, *(replace(m, id=f"{turn}-{m.id}") for turn in range(12) for m in memes)])
+    manifest = write_manifest([*awkward, *(replace(m, id=f"{turn}-{m.id}") for turn in range(25) for m in memes)])
     expected = rows_of(cli("predict", bundle_copy, manifest, *FP32, status=1).stdout)
     logging.getLogger("hcedge").propagate = True
     with loopback_only():
@@ -110,7 +110,7 @@ def test_losing_a_node_loses_and_doubles_no_row(cli, bundle_copy, memes, write_m
                 assert "so the actors run on the CPU" in caplog.text
                 shutil.rmtree(bundle_copy)  # The workers can now get it from the object store only.
                 rows = backfill.rows(Manifest(manifest))
-                found = [next(rows) for _ in range(400)]
+                found = [next(rows) for _ in range(300)]
                 raylet = psutil.Process(second.all_processes["raylet"][0].process.pid)
                 assert any("ScoreMemes" in " ".join(worker.cmdline()) for worker in raylet.children())
                 cluster.remove_node(second, allow_graceful=False)
