@@ -63,7 +63,7 @@ def _random_words(generator: random.Random, count: int) -> Iterator[str]:
 
 
 def probe_tile() -> Pixels:
-    return np.maximum(np.asarray(drawn_page(0).crop((0, 0, 256, 128))), 1)
+    return np.asarray(drawn_page(0).crop((0, 0, 256, 128)).point(lambda level: max(level, 1)))
 
 
 def probe_line(height: int, read: Callable[[Pixels], Floats]) -> Pixels:

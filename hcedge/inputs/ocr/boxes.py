@@ -52,7 +52,8 @@ class Box:
 
     @cached_property
     def corners(self) -> Points:
-        return self.origin + np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) @ np.stack([self.across, self.down])
+        right = self.origin + self.across
+        return np.array([self.origin, right, right + self.down, self.origin + self.down])
 
     def turned(self, quarters: int) -> "Box":
         """The same area, for text that is turned clockwise by so many quarter turns."""

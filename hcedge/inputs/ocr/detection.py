@@ -23,9 +23,13 @@ _TILE_OVERLAP = 64
 # Heights of a line's box, in the detector's pixels.
 _RELIABLE_HEIGHT = 12
 _FINE_HEIGHT = 18
+_PARAGRAPH_LINES = 3
+
+_WHOLE_SHARE = 0.9
 
 # DBNet's own settings. It marks the core of each line, which is then grown by area * _GROWTH / perimeter.
 _CORE_PROBABILITY, _LINE_PROBABILITY, _GROWTH = 0.3, 0.5, 1.45
+_END_GROWTH = 1.4  # A core often stops short of a line's first and last letters.
 _THINNEST_CORE = 2
 _MOST_CORES = 3000
 
@@ -46,10 +50,11 @@ def find_lines(page: Page, run: RunGraph, quarters: int = 0, zoom: float = 1.0) 
     large = [line for line in lines if line.thickness >= reliable]
     small = [line for line in lines if line.thickness < reliable]
     hints = [box for box in faint if box.thickness < reliable] + find_small_print(page, reliable)
-    regions = group_into_regions(page, small + _outside(hints, large))
+    regions = group_into_regions(page, small + _unexplained(hints, large))
     passes = [(region.turned(quarters), min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
-    for finer, _ in _detect(page, list(_within_budget(passes)), run):
-        large = _merge(large, finer)
+    passes = list(_within_budget(passes))
+    for (region, _), (finer, _) in zip(passes, _detect(page, passes, run), strict=True):
+        large = _merge(large, finer, region)
     return large + _outside(small, large)
 
 
@@ -69,15 +74,23 @@ def _within_budget(passes: Sequence[tuple[Box, float]]) -> Iterator[tuple[Box, f
             return
 
 
+def _unexplained(hints: Sequence[Box], lines: Sequence[Box]) -> list[Box]:
+    """The hints that lie in no line of a like height. A far taller line may be a paragraph that ran together."""
+    alike = np.greater.outer([_PARAGRAPH_LINES * hint.thickness for hint in hints], [box.thickness for box in lines])
+    covered = (shares_inside(hints, lines) * alike).sum(axis=1)
+    return [hint for hint, share in zip(hints, covered, strict=True) if share < 0.5]
+
+
 def _outside(boxes: Sequence[Box], others: Sequence[Box]) -> list[Box]:
     covered = shares_inside(boxes, others).sum(axis=1)
     return [box for box, share in zip(boxes, covered, strict=True) if share < 0.5]
 
 
-def _merge(lines: Sequence[Box], finer: Sequence[Box]) -> list[Box]:
-    """Add the finer lines that are new. A coarse line that turns out to be a whole paragraph gives way to them."""
-    thinner = np.less.outer([2 * box.thickness for box in finer], [line.thickness for line in lines])
-    filled = (shares_inside(lines, finer) * thinner.T).sum(axis=1)
+def _merge(lines: Sequence[Box], finer: Sequence[Box], region: Box) -> list[Box]:
+    """A coarse line gives way to the finer lines that cover it, unless their region may have cut it short."""
+    whole = shares_inside(lines, [region])[:, 0] > _WHOLE_SHARE
+    thinner = np.greater.outer([line.thickness for line in lines], [2 * box.thickness for box in finer])
+    filled = (shares_inside(lines, finer) * (whole[:, None] | thinner)).sum(axis=1)
     kept = [line for line, share in zip(lines, filled, strict=True) if share < 0.5]
     return kept + _outside(finer, kept)
 
@@ -133,7 +146,8 @@ def _cores(probability: Floats) -> Iterator[tuple[Box, float]]:
         across = np.array([math.cos(angle), math.sin(angle)]) * width
         down = np.array([-math.sin(angle), math.cos(angle)]) * height
         margin = width * height * _GROWTH / (2 * (width + height))
-        box = Box(np.add(centre, 0.5) - (across + down) / 2, across, down).grown(margin, margin)
+        margins = (margin * _END_GROWTH, margin) if width >= height else (margin, margin * _END_GROWTH)
+        box = Box(np.add(centre, 0.5) - (across + down) / 2, across, down).grown(*margins)
         left, top, columns, rows = cv2.boundingRect(contour)
         bounds = np.s_[top : top + rows, left : left + columns]
         score = cv2.mean(probability[bounds], marked[bounds])[0]

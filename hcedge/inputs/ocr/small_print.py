@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from hcedge.arrays import Pixels
+from hcedge.arrays import Array
 from hcedge.inputs.ocr.boxes import Box, shares_inside
 from hcedge.inputs.ocr.page import Page
 
@@ -48,7 +48,7 @@ def find_small_print(page: Page, below_height: float) -> list[Box]:
     return sorted(guesses, key=lambda box: -box.width)[:_MOST_GUESSES]
 
 
-def _looks_printed(grey: Pixels, contrast: Pixels, top: int, height: int) -> bool:
+def _looks_printed(grey: Array, contrast: Array, top: int, height: int) -> bool:
     """Print alternates between ink and paper many times, and unlike foliage it has a calm row above and below it."""
     changes = np.diff(grey[top + height // 2].astype(int))
     turns = np.count_nonzero(np.diff(changes[np.abs(changes) > _TURN_CONTRAST] > 0))

@@ -132,3 +132,10 @@ def test_much_unread_text_is_not_read_again_and_again():
     with pytest.raises(UnreadTextError):
         replace(reader, run=run).read([page], Limits())
     assert 40 <= len(lines) <= 50
+
+
+def test_a_paragraph_that_the_coarse_pass_runs_together_is_read_line_by_line(read):
+    lines = [" ".join(random.Random(row).sample(WORDS, 3)) for row in range(14)]
+    image = lettered(((10, 500), "\n".join(lines)), size=(520, 1150), height=20)
+    ImageDraw.Draw(image).text((10, 20), "GOOD\nMORNING", "white", ImageFont.load_default(100))
+    assert read(image) == " ".join(["good morning", *lines])
