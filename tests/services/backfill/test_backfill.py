@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
+import requests
 from ray.cluster_utils import Cluster
 
 from hcedge import Classifier, Manifest
@@ -73,7 +74,9 @@ def test_a_local_run_resumes_to_the_single_process_results(cli, bundle, archive,
     assert found == close_to(expected)
 
 
-def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes, reference_scores):
+def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes, reference_scores, monkeypatch):
+    requested = []
+    monkeypatch.setattr(requests, "get", lambda url, **_: requested.append(url))
     earlier = set(psutil.net_connections())  # Other tests may have downloaded weights.
     with connect():
         rows = [{"key": key, "file": str(meme.image), "words": meme.caption} for key, meme in enumerate(memes[:8])]
@@ -90,6 +93,7 @@ def test_a_local_instance_is_private_and_runs_the_public_callable(bundle, memes,
         addresses = {c.laddr.ip for c in psutil.net_connections() if c.pid in ours and c.laddr not in taken}
         assert not any("dashboard/dashboard.py" in " ".join(process.cmdline()) for process in processes)
     assert scores == pytest.approx(dict(enumerate(reference_scores[:8])), abs=1e-4)
+    assert not requested
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
 
