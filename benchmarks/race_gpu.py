@@ -51,6 +51,7 @@ class Race:
 class Timing:
     milliseconds: float
     rate: float
+    setting: str
     scores: list
 
 
@@ -85,11 +86,11 @@ def measure(route, pairs, single, bulk):
     start = time.perf_counter()
     scores = run()
     rate = bulk / (time.perf_counter() - start)
-    return Timing(1000 * statistics.median(seconds[WARM_UP:]), rate, scores[: len(pairs)])
+    return Timing(1000 * statistics.median(seconds[WARM_UP:]), rate, route.setting, scores[: len(pairs)])
 
 
 def run_route(race, name):
-    """Return the route's setting, and its timings with and without captions. An exception stands for a failed one."""
+    """Return the route's timings with and without captions. An exception stands for a timing that failed."""
     if name in OURS:
         route = Ours(race, name)
     else:
@@ -103,7 +104,7 @@ def run_route(race, name):
         except Exception as error:
             timings.append(RuntimeError(first_line(error)))
     route.close()
-    return route.setting, timings
+    return timings
 
 
 def reference_scores(race):
@@ -124,11 +125,11 @@ def first_line(error):
 
 def table(results, expected):
     """Speeds are relative to the best peer in each column."""
-    peers = [timing for name, (_, timing) in results.items() if name in PEERS]
+    peers = [timing for name, timing in results.items() if name in PEERS]
     quickest = min((timing.milliseconds for timing in peers), default=np.nan)
     busiest = max((timing.rate for timing in peers), default=np.nan)
     yield "route", "batch 1", "speed", "bulk", "speed", "bulk setting", "mean difference"
-    for name, (setting, timing) in results.items():
+    for name, timing in results.items():
         scores = np.array(timing.scores, float)  # A meme that was refused has no score.
         yield (
             name,
@@ -136,7 +137,7 @@ def table(results, expected):
             f"{quickest / timing.milliseconds:.2f}x",
             f"{timing.rate:,.1f}/s",
             f"{timing.rate / busiest:.2f}x",
-            setting,
+            timing.setting,
             f"{np.nanmean(np.abs(scores - np.array(expected[: len(scores)], float))):.2g}",
         )
 
@@ -161,7 +162,7 @@ def main(model, bundle, memes, names, rows, single, bulk, without_captions, devi
     for name in names or (*PEERS, *OURS):
         click.echo(f"Running {name}", err=True)
         try:
-            setting, timings = in_own_process(run_route, race, name)
+            timings = in_own_process(run_route, race, name)
         except Exception as error:  # One route that cannot run here must not cost the others' figures.
             failures.append(f"- {name} did not run. {first_line(error)}")
             continue
@@ -169,7 +170,7 @@ def main(model, bundle, memes, names, rows, single, bulk, without_captions, devi
             if isinstance(timing, Exception):
                 failures.append(f"- {name} did not run without captions. {timing}")
             else:
-                results[title][name] = setting, timing
+                results[title][name] = timing
     kilobytes = statistics.median(len(image) for image, _ in pairs) / 1000
     versions = [f"{found.name} {found.version}" for name in PACKAGES for found in distributions(name=name)]
     lines = [

@@ -86,7 +86,7 @@ class Peer:
         model, self.device = load_model(folder), device
         ocr_on_gpu = device == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         self.memes = Memes(model.preprocessor(), ocr_on_gpu)
-        self.setting = f"DataLoader, batch {BATCH}"
+        self.setting = ""
         self.forward = WholeModel(model, torch.float16 if device == "cuda" else torch.float32).to(device)
         if name == "stock TensorRT":
             self.forward = StockEngine(build_stock_engine(self.forward, model.preprocessing, device))
@@ -108,6 +108,8 @@ class Peer:
             persistent_workers=True,
             multiprocessing_context="spawn" if reads else "fork",  # ONNX Runtime's sessions do not survive a fork.
         )
+
+        self.setting = f"{loader.num_workers} workers, batch {loader.batch_size}"
 
         def run():
             batches = ([tensor.to(self.device, non_blocking=True) for tensor in batch] for batch in loader)
