@@ -24,6 +24,11 @@ def frames(classifier, count, seed):
 def test_scores_are_those_of_the_graphs(fp16_scores, device, bundle, pairs, max_batch):
     with Classifier(bundle, engine_options=EngineOptions(max_batch)) as classifier:
         assert (classifier.device, classifier.variant) == (f"{device}:0", "nvidia-fp16")
+        assert [each.prediction.score for each in classifier.infer_batch(pairs)] == fp16_scores
+
+
+def test_a_long_list_goes_through_the_decoders_in_order(fp16_scores, device, bundle, pairs):
+    with Classifier(bundle, threads=2) as classifier:
         assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
 
 
@@ -157,7 +162,7 @@ def test_overwriting_the_bundle_changes_nothing(fp16_scores, device, bundle_copy
         for path in bundle_copy.rglob("*.data"):
             with path.open("r+b") as file:
                 file.write(bytes(path.stat().st_size))
-        assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
+        assert [each.prediction.score for each in classifier.infer_batch(pairs)] == fp16_scores
 
 
 def test_a_forked_worker_is_told_what_to_do(device, bundle, monkeypatch):
