@@ -1,4 +1,4 @@
-"""Rounding a linear layer to integers."""
+"""Rounding a linear layer to integers, with the error feedback of GPTQ (Frantar et al., 2023)."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,33 @@ from torch import Tensor
 
 from hcedge_export.towers.description import Int8Linear, Linear
 
-_DAMPING = 0.01
-_PANEL = 64
+_DAMPING = 0.01  # This share of the mean variance is added to each input's, so that the covariance can be inverted.
+_PANEL = 64  # Rows pass their errors on to the rest of the matrix in groups of this many.
+_CENTRED = 0.02  # Inputs whose range is off centre by less than this share of it count as symmetric.
 
 
 def round_layer(
-    layer: Linear, inputs: Tensor, largest_codes: Sequence[int], *, feedback: bool = True
+    layer: Linear,
+    inputs: Tensor,
+    largest_codes: Sequence[int],
+    *,
+    feedback: bool = True,
+    importance: Tensor | None = None,
+    span: tuple[float, float] | None = None,
 ) -> list[Int8Linear]:
-    """One INT8 layer for each bound on the weights' codes, from sample inputs [tokens, channels]."""
-    step, zero_point = _input_grid(inputs)
-    mean = inputs.mean(dim=0)
-    centred = inputs - mean
+    """Return one INT8 layer for each bound on the weights' codes, from sample inputs of shape [tokens, channels].
+
+    Args:
+        feedback: Whether to round with GPTQ's error feedback, which needs many more tokens than channels.
+        importance: How much each token's squared error counts. By default, they all count alike.
+        span: The range of the input grid. By default, it is that of the samples.
+    """
+    step, zero_point = _input_grid(*(span or (float(inputs.min()), float(inputs.max()))))
+    shares = torch.ones_like(inputs[:, 0]) if importance is None else importance.to(inputs.device)
+    shares = shares / shares.sum()
+    mean = shares @ inputs
+    rounded_mean = step * (shares @ (inputs / step).round_().clamp_(-zero_point, 255 - zero_point))
+    centred = (inputs - mean).mul_(shares.sqrt()[:, None])
     weight = layer.weight.to(inputs.device)
     peaks = weight.abs().amax(dim=0)
     scales = [_in_fp16(peaks / largest) for largest in largest_codes]
@@ -25,7 +41,7 @@ def round_layer(
     codes = torch.cat([weight / scale for scale in scales], dim=1)
     bounds = torch.tensor(largest_codes, device=inputs.device).repeat_interleave(len(peaks)).float()
     if feedback:
-        codes = round_with_feedback(codes, centred.T @ centred / len(inputs), bounds)
+        codes = round_with_feedback(codes, centred.T @ centred, bounds)
     else:
         codes = codes.round().clamp(-bounds, bounds)
     return [
@@ -36,14 +52,14 @@ def round_layer(
             zero_point,
             part.to("cpu", torch.int8),
             scale.cpu(),
-            layer.bias + (mean @ (weight - part * scale)).cpu(),  # the rounding adds no error at the mean input
+            layer.bias + (mean @ weight - rounded_mean @ (part * scale)).cpu(),  # The mean error becomes 0.
         )
         for part, scale in zip(codes.chunk(len(scales), dim=1), scales, strict=True)
     ]
 
 
 def round_with_feedback(weight: Tensor, covariance: Tensor, bounds: Tensor) -> Tensor:
-    """Integers within ±bounds that keep x @ weight close for inputs x of this covariance (GPTQ).
+    """Return integers within ±bounds that keep x @ weight close for inputs x of this covariance (GPTQ).
 
     Rows are rounded in order of falling input variance. With U the upper Cholesky factor of the inverse covariance,
     rounding row i by e moves each later row j by -e * U[i, j] / U[i, i], which undoes as much as least squares can.
@@ -66,16 +82,16 @@ def round_with_feedback(weight: Tensor, covariance: Tensor, bounds: Tensor) -> T
     return codes[order.argsort()]
 
 
-def _input_grid(inputs: Tensor) -> tuple[float, int]:
-    """The step and zero point of 256 levels that span the inputs and hold 0."""
-    low, high = min(float(inputs.min()), 0.0), max(float(inputs.max()), 0.0)
-    if abs(high + low) <= 0.02 * (high - low):  # centred inputs then need no shift on a symmetric target
+def _input_grid(low: float, high: float) -> tuple[float, int]:
+    """Return the step and the zero point of 256 levels that span this range and include 0."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    if abs(high + low) <= _CENTRED * (high - low):  # centred inputs then need no shift on a symmetric target
         return float(_in_fp16(torch.tensor(max(high, -low) / 127))), 128
     step = float(_in_fp16(torch.tensor((high - low) / 255)))
     return step, min(round(-low / step), 255)
 
 
 def _in_fp16(scales: Tensor) -> Tensor:
-    """The nearest normal FP16 numbers, so that every target rounds on the very same grid."""
+    """Round to the nearest normal FP16 numbers, so that every target rounds on the very same grid."""
     limits = torch.finfo(torch.float16)
     return scales.clamp(limits.tiny, limits.max).half().float()
