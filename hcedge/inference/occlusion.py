@@ -62,8 +62,11 @@ class Reasons:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result and its reasons as `hcedge why --json` writes them."""
-        found = {"words": self.words, "regions": self.regions, "nearest": self.nearest or []}
-        return self.prediction.to_dict() | {name: list(map(asdict, parts)) for name, parts in found.items()}
+        return self.prediction.to_dict() | {
+            "words": [asdict(word) for word in self.words],
+            "regions": [asdict(region) for region in self.regions],
+            "nearest": [asdict(known) for known in self.nearest or []],
+        }
 
 
 def why(classifier: Classifier, image: ImageSource, caption: str | None = None) -> Reasons:

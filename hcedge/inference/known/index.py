@@ -55,7 +55,7 @@ class Index:
 
     def remove(self, numbers: Sequence[int]) -> None:
         with _one_thread():
-            self._codes.remove_ids(np.array(numbers, np.int64))
+            self._codes.remove_ids(faiss.IDSelectorBatch(np.array(numbers, np.int64)))
 
     def shortlist(self, code: bytes) -> set[int]:
         """The nearest entries. If near-duplicates fill the list, the latest of those are added, since they decide."""
