@@ -1,5 +1,6 @@
 """One pass over a list of memes on a cluster, with the results in order on the driver."""
 
+import gc
 import itertools
 import json
 import logging
@@ -89,10 +90,8 @@ class Backfill:
         failures = 0
         while done < len(memes):
             try:
-                batches: Any = self._plan(memes, done).iter_batches(batch_format="pyarrow", batch_size=None)
-                for row in (row for batch in batches for row in batch.to_pylist()):
-                    fields = {field: value for field, value in row["prediction"].items() if value is not None}
-                    yield {"id": json.loads(row["id"]), **fields}
+                for row in self._attempt(memes, done):
+                    yield row
                     done, failures = done + 1, 0
                 return
             except RayError as error:
@@ -100,6 +99,13 @@ class Backfill:
                 if failures == _ATTEMPTS:
                     raise HcedgeError(f"Ray could not go on after row {done}: {cause}") from error
                 log.warning("Going on from row %d with new actors. %s", done + 1, cause)
+            gc.collect()  # The failed pool's surviving actors keep their cores until Ray's reference cycles are freed.
+
+    def _attempt(self, memes: Manifest | ParquetMemes, done: int) -> Iterator[Row]:
+        batches: Any = self._plan(memes, done).iter_batches(batch_format="pyarrow", batch_size=None)
+        for row in (row for batch in batches for row in batch.to_pylist()):
+            fields = {field: value for field, value in row["prediction"].items() if value is not None}
+            yield {"id": json.loads(row["id"]), **fields}
 
     def _plan(self, memes: Manifest | ParquetMemes, done: int) -> "ray.data.Dataset":
         most = _MOST_ROWS_PER_GPU_TASK if self.placement.gpus else _MOST_ROWS_PER_CPU_TASK
