@@ -38,6 +38,8 @@ def on_torch(folder, tower, threads, *, compiled=False, dtype="float32"):
 
     model = getattr(transformers, "CLIPVisionModel" if tower == "image" else "CLIPTextModel").from_pretrained(folder)
     model = model.to(getattr(torch, dtype))
+    # Each tower is compiled for several batch sizes and thread counts. Past its limit, PyTorch would run eagerly.
+    torch._dynamo.config.recompile_limit = 64
     model = torch.compile(model, dynamic=True, options={"freezing": True}) if compiled else model
 
     @torch.no_grad()
