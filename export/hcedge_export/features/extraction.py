@@ -194,7 +194,10 @@ def _open_towers(backbone: Backbone) -> Iterator[Backend]:
             tower.name: save_graph(tower_graph(tower, CpuDialect), Path(folder, f"{tower.name}.onnx"))
             for tower in describe_towers(backbone)
         }
-        graphs = {name: GraphFile(paths[name], signature) for name, signature in graph_signatures(backbone).items()}
+        graphs = {
+            name: GraphFile(paths[name], signature)
+            for name, signature in graph_signatures(backbone, packed=True).items()
+        }
         with closing(CpuBackend(graphs)) as backend:
             yield backend
 

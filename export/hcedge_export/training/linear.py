@@ -15,6 +15,7 @@ from hcedge.evaluation.metrics import auroc, macro
 _INVERSE_PENALTIES = np.logspace(-4.5, 0, 10).tolist()
 _SHARING = (0, 0.25, 0.5, 1)
 _FOLDS = 5
+_MIN_MEMES_PER_CLASS = 3
 _MAX_ITERATIONS = 200
 _MIN_SPREAD = 1e-3
 
@@ -27,20 +28,12 @@ class Regression:
     def logits(self, features: Floats) -> Floats:
         return features @ self.weight.T + self.bias
 
-    def shared(self, amount: float, main: int) -> "Regression":
-        """Add `amount` of the main outputs' mean weights to each of them.
-
-        Related labels have much in common, and a label with a handful of memes cannot learn that alone.
-        """
-        weight = self.weight.copy()
-        weight[:main] += amount * weight[:main].mean(axis=0)
-        return Regression(weight, self.bias)
-
 
 def fit_regression(features: Floats, truth: Floats, weights: Floats, main: int, seed: int) -> Regression:
     """Fit each output of `truth` [memes, outputs] on the memes where it is not NaN. The first `main` have no NaN.
 
-    All outputs get the same penalty, because a rare label has too few memes to choose its own.
+    Related labels have much in common, and a label with a handful of memes cannot learn that alone. So with several
+    main outputs, a share of their mean weights is added to each one's own.
     """
     mean, spread = features.mean(axis=0), np.maximum(features.std(axis=0), _MIN_SPREAD)
     standard = (features - mean) / spread
@@ -50,48 +43,48 @@ def fit_regression(features: Floats, truth: Floats, weights: Floats, main: int, 
     with threadpool_limits(1, "blas"), warnings.catch_warnings():
         # Only a very weak penalty reaches the iteration limit, and cross-validation judges that fit like any other.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        inverse_penalty, fold_fits = _choose_penalty(standard, truth, weights, folds)
-        fit = _fit(standard, truth, weights, inverse_penalty)
-
-    def held_out_auroc(amount: float) -> float:
-        return sum(
-            macro(auroc, truth[held, :main] > 0, fold_fit.shared(amount, main).logits(standard[held])[:, :main]) or 0
-            for held, fold_fit in zip(folds, fold_fits, strict=True)
-        )
-
+        searches = [_choose_penalty(standard, labels, weights, folds) for labels in truth.T]
+        fits = [_fit(standard, labels, weights, best) for labels, (best, _) in zip(truth.T, searches, strict=True)]
+    weight, bias = np.vstack([fit.weight for fit in fits]), np.concatenate([fit.bias for fit in fits])
     if main > 1:
-        fit = fit.shared(max(_SHARING, key=held_out_auroc), main)
-    weight = fit.weight / spread
-    return Regression(weight, fit.bias - weight @ mean)
+        held_out = np.column_stack([logits for _, logits in searches[:main]])
+        weight[:main] += _choose_sharing(held_out, truth[:, :main] > 0, folds) * weight[:main].mean(axis=0)
+    weight /= spread
+    return Regression(weight, bias - weight @ mean)
 
 
-def _choose_penalty(
-    features: Floats, truth: Floats, weights: Floats, folds: list[Flags]
-) -> tuple[float, list[Regression]]:
-    """Weaken the penalty until the held-out cross-entropy stops falling. Return the best, and its fit of each fold."""
-    best: tuple[float, list[Regression]] = (_INVERSE_PENALTIES[0], [])
-    least = np.inf
+def _choose_penalty(features: Floats, labels: Floats, weights: Floats, folds: list[Flags]) -> tuple[float, Floats]:
+    """Weaken the penalty until the held-out cross-entropy stops falling. Return the best, with its held-out logits."""
+    best, least = (_INVERSE_PENALTIES[0], np.zeros(len(labels))), np.inf
     for inverse_penalty in _INVERSE_PENALTIES:
-        fits = [_fit(features[~held], truth[~held], weights[~held], inverse_penalty) for held in folds]
-        logits = np.empty(truth.shape)
-        for held, fit in zip(folds, fits, strict=True):
-            logits[held] = fit.logits(features[held])
-        loss = np.nansum(np.logaddexp(0, logits) - truth * logits)
+        logits = np.zeros(len(labels))
+        for held in folds:
+            fit = _fit(features[~held], labels[~held], weights[~held], inverse_penalty)
+            logits[held] = fit.logits(features[held])[:, 0]
+        loss = np.nansum(np.logaddexp(0, logits) - labels * logits)
         if loss >= least:
             break
-        best, least = (inverse_penalty, fits), loss
+        best, least = (inverse_penalty, logits), loss
     return best
 
 
-def _fit(features: Floats, truth: Floats, weights: Floats, inverse_penalty: float) -> Regression:
-    fit = Regression(np.zeros((truth.shape[1], features.shape[1]), np.float32), np.zeros(truth.shape[1], np.float32))
-    for output, labels in enumerate(truth.T):
-        known = ~np.isnan(labels)
-        positives, negatives = np.sum(labels == 1), np.sum(labels == 0)
-        if positives and negatives:
-            regression = LogisticRegression(C=inverse_penalty, max_iter=_MAX_ITERATIONS)
-            regression.fit(features[known], labels[known], sample_weight=weights[known])
-            fit.weight[output], fit.bias[output] = regression.coef_[0], regression.intercept_[0]
-        else:  # With one class there is only a rate to learn, and Laplace's rule keeps its logit finite.
-            fit.bias[output] = np.log((positives + 1) / (negatives + 1))
-    return fit
+def _choose_sharing(held_out_logits: Floats, truth: Flags, folds: list[Flags]) -> float:
+    """Choose by AUROC within each fold, because the folds' intercepts differ by more than a rare label's logits."""
+
+    def quality(share: float) -> float:
+        logits = held_out_logits + share * held_out_logits.mean(axis=1, keepdims=True)
+        return sum(macro(auroc, truth[held], logits[held]) or 0 for held in folds)
+
+    return max(_SHARING, key=quality)
+
+
+def _fit(features: Floats, labels: Floats, weights: Floats, inverse_penalty: float) -> Regression:
+    """Fit one output. If a class has next to no memes, learn only its rate, which Laplace's rule keeps above 0."""
+    positives, negatives = np.sum(labels == 1), np.sum(labels == 0)
+    if min(positives, negatives) < _MIN_MEMES_PER_CLASS:
+        rate_logit = np.log((positives + 1) / (negatives + 1))
+        return Regression(np.zeros_like(features[:1]), np.array([rate_logit], features.dtype))
+    known = ~np.isnan(labels)
+    regression = LogisticRegression(C=inverse_penalty, max_iter=_MAX_ITERATIONS)
+    regression.fit(features[known], labels[known], sample_weight=weights[known])
+    return Regression(regression.coef_, regression.intercept_)
