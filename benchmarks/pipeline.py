@@ -135,11 +135,12 @@ def read_pairs(manifest):
 @click.argument("bundle", type=PATH)
 @click.argument("small", type=PATH)
 @click.argument("full_size", type=PATH)
+@click.option("--variant", "chosen", default="nvidia-fp16", show_default=True, help="Whose preprocessing to use.")
 @click.option("--seconds", default=4.0, show_default=True, help="The length of one timing.")
 @click.option("--rounds", default=3, show_default=True, help="The median of this many timings is given.")
-def main(bundle, small, full_size, seconds, rounds):
+def main(bundle, small, full_size, chosen, seconds, rounds):
     index = Bundle.read(bundle)
-    (variant,) = (variant for variant in index.variants if variant.name == "nvidia-fp16")
+    (variant,) = (variant for variant in index.variants if variant.name == chosen)
     signatures = {name: graph.signature for name, graph in variant.graphs.items()}
     preprocessor = Preprocessor.for_variant(bundle, index, variant, None, Limits(), 1)
     memes = {"small": read_pairs(small), "full-size": read_pairs(full_size)}
