@@ -16,6 +16,8 @@ from hcedge.inputs.ocr.small_print import find_small_print, group_into_regions
 
 _COARSE_PIXELS = 256**2
 _LONGEST_COARSE_SIDE = 2048
+_INNER_SHARE = 0.6  # of the frame, below which a picture inside it gets a coarse pass of its own
+_INNER_MARGIN = 0.04  # of the picture's size
 _FINE_PIXELS = 4_000_000  # for all the finer passes over one frame together
 _LARGEST_ZOOM = 2.0
 _TILE_OVERLAP = 64
@@ -25,7 +27,7 @@ _RELIABLE_HEIGHT = 12
 _FINE_HEIGHT = 18
 _PARAGRAPH_LINES = 3
 
-_WHOLE_SHARE = 0.9
+_WHOLE_SHARE, _COVERED_LENGTH = 0.9, 0.7
 
 # DBNet's own settings. It marks the core of each line, which is then grown by area * _GROWTH / perimeter.
 _CORE_PROBABILITY, _LINE_PROBABILITY, _GROWTH = 0.3, 0.5, 1.45
@@ -39,23 +41,52 @@ def find_lines(page: Page, run: RunGraph, quarters: int = 0, zoom: float = 1.0) 
 
     The detector cannot tell which way text runs, so each box is as near to that guess as it can be.
     """
-    scale = min(
-        zoom * math.sqrt(_COARSE_PIXELS / (page.width * page.height)),
-        _LONGEST_COARSE_SIDE / max(page.width, page.height),
-        _LARGEST_ZOOM,
-    )
-    whole = Box.upright(0, 0, page.width, page.height).turned(quarters)
-    ((lines, faint),) = _detect(page, [(whole, scale)], run)
-    reliable = _RELIABLE_HEIGHT / scale
-    large = [line for line in lines if line.thickness >= reliable]
-    small = [line for line in lines if line.thickness < reliable]
-    hints = [box for box in faint if box.thickness < reliable] + find_small_print(page, reliable)
+    whole = Box.upright(0, 0, page.width, page.height)
+    large, small, hints = _coarse_pass(page, whole.turned(quarters), zoom, run)
+    hints += find_small_print(page, _RELIABLE_HEIGHT / _coarse_scale(whole, zoom))
+    # A meme inside padding or a screenshot gets the coarse pass that it would have had alone.
+    for picture in page.pictures:
+        is_settled = _holds(picture, large) and not _holds(picture, small + _unexplained(hints, large))
+        if picture.area < _INNER_SHARE * whole.area and not is_settled:
+            margin = _INNER_MARGIN * math.sqrt(picture.area) + _RELIABLE_HEIGHT
+            region = picture.grown(margin, margin)
+            passed = _coarse_pass(page, region.turned(quarters), zoom, run)
+            found, found_small, faint = (_uncut(boxes, region) for boxes in passed)
+            lines, doubtful = _merge(large + small, found + found_small, region), {*small, *found_small}
+            large, small = [box for box in lines if box not in doubtful], [box for box in lines if box in doubtful]
+            hints += faint
     regions = group_into_regions(page, small + _unexplained(hints, large))
     passes = [(region.turned(quarters), min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
     passes = list(_within_budget(passes))
+    lines = large + small
     for (region, _), (finer, _) in zip(passes, _detect(page, passes, run), strict=True):
-        large = _merge(large, finer, region)
-    return large + _outside(small, large)
+        lines = _merge(lines, finer, region)
+    return lines
+
+
+def _coarse_scale(region: Box, zoom: float) -> float:
+    by_area, by_side = math.sqrt(_COARSE_PIXELS / region.area), _LONGEST_COARSE_SIDE / max(region.width, region.height)
+    return min(zoom * by_area, by_side, _LARGEST_ZOOM)
+
+
+def _coarse_pass(page: Page, region: Box, zoom: float, run: RunGraph) -> tuple[list[Box], list[Box], list[Box]]:
+    """Return the region's lines that are large enough to trust, its smaller lines, and its small faint marks."""
+    scale = _coarse_scale(region, zoom)
+    ((lines, faint),) = _detect(page, [(region, scale)], run)
+    reliable = _RELIABLE_HEIGHT / scale
+    large = [line for line in lines if line.thickness >= reliable]
+    return large, [line for line in lines if line not in large], [box for box in faint if box.thickness < reliable]
+
+
+def _uncut(boxes: Sequence[Box], region: Box) -> list[Box]:
+    """A box has margins, so that of a line which the region's edge has cut reaches over the edge."""
+    return [
+        box for box, share in zip(boxes, shares_inside(boxes, [region])[:, 0], strict=True) if math.isclose(share, 1)
+    ]
+
+
+def _holds(region: Box, boxes: Sequence[Box]) -> bool:
+    return len(_outside(boxes, [region])) < len(boxes)
 
 
 def _within_budget(passes: Sequence[tuple[Box, float]]) -> Iterator[tuple[Box, float]]:
@@ -90,9 +121,16 @@ def _merge(lines: Sequence[Box], finer: Sequence[Box], region: Box) -> list[Box]
     """A coarse line gives way to the finer lines that cover it, unless their region may have cut it short."""
     whole = shares_inside(lines, [region])[:, 0] > _WHOLE_SHARE
     thinner = np.greater.outer([line.thickness for line in lines], [2 * box.thickness for box in finer])
-    filled = (shares_inside(lines, finer) * (whole[:, None] | thinner)).sum(axis=1)
-    kept = [line for line, share in zip(lines, filled, strict=True) if share < 0.5]
-    return kept + _outside(finer, kept)
+    counted = whole[:, None] | thinner
+    by_area = (shares_inside(lines, finer) * counted).sum(axis=1)
+    # A coarse box around small print is far too tall, so the finer lines may cover only its length.
+    by_length = (shares_inside(finer, lines).T * counted) @ [box.area / box.thickness for box in finer]
+    kept = [
+        line
+        for line, area, length in zip(lines, by_area, by_length, strict=True)
+        if area < 0.5 and length < _COVERED_LENGTH * line.area / line.thickness
+    ]
+    return kept + _unexplained(finer, kept)
 
 
 def _detect(page: Page, passes: Sequence[tuple[Box, float]], run: RunGraph) -> Iterator[tuple[list[Box], list[Box]]]:

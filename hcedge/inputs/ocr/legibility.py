@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hcedge.inputs.ocr.boxes import Box
+from hcedge.inputs.ocr.boxes import Box, shares_inside
 from hcedge.inputs.ocr.lines import Line
 from hcedge.inputs.ocr.page import Page
 
 # A box counts as lettering if a person could read it, and if it has the shape of a word. Others are often patterns.
 _LETTERING_PIXELS, _LETTERING_LENGTH = 12, 1.5
+_HELD_SHARE = 0.9
 
 # Stray marks cover little of the frame. Together they are no longer than a word, or than a watermark at the edge.
 _STRAY_AREA = 0.015
@@ -24,6 +25,9 @@ def is_unread(line: Line) -> bool:
 def unread_width(page: Page, lines: Sequence[Line]) -> float:
     """The total width of the lettering that nothing could read, or 0 if that is only stray marks."""
     unread = [line.box for line in lines if is_unread(line)]
+    # A box around lines that were read is a panel or a paragraph that the coarse pass took for one line.
+    holds_read = (shares_inside([line.box for line in lines if line.is_legible], unread) > _HELD_SHARE).any(axis=0)
+    unread = [box for box, holds in zip(unread, holds_read, strict=True) if not holds]
     return 0.0 if _are_stray(page, unread) else sum(box.width for box in unread)
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from hcedge.arrays import Pixels
 from hcedge.inputs.ocr.boxes import Box
+from hcedge.inputs.views import find_views
 
 # hcedge spreads memes over the cores itself. OpenCV's own pool would ignore `threads`, and does not survive a fork.
 cv2.setNumThreads(0)
@@ -26,6 +27,9 @@ class Page:
     def __init__(self, frame: Image.Image) -> None:
         self.width, self.height = frame.size
         opaque = _on_backdrop(frame) if frame.mode == "RGBA" else frame
+        views = (Box.upright(view.left, view.top, view.width, view.height) for view in find_views(opaque))
+        self.pictures = sorted(views, key=lambda box: -box.area)
+        """The frame without its plain margins, and then any pictures or panels inside it."""
         pixels = np.frombuffer(opaque.tobytes("raw", "BGR"), np.uint8)  # PP-OCR was trained on BGR
         self._levels: list[Pixels] = [pixels.reshape(self.height, self.width, 3)]
 

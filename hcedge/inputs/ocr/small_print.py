@@ -61,7 +61,7 @@ def _looks_printed(grey: Array, contrast: Array, top: int, height: int) -> bool:
 
 
 def group_into_regions(page: Page, boxes: Sequence[Box]) -> list[tuple[Box, float]]:
-    """Return upright regions around neighbouring boxes, each with its usual height of print. The fullest is first."""
+    """Return upright regions around neighbouring boxes, fullest first, each with the height of its smaller print."""
     if not boxes:
         return []
     cell = max(math.sqrt(page.width * page.height / _GRID_CELLS), 1)
@@ -76,4 +76,4 @@ def group_into_regions(page: Page, boxes: Sequence[Box]) -> list[tuple[Box, floa
     inside = shares_inside(boxes, regions).T
     thickness, areas = np.array([(box.thickness, box.area) for box in boxes]).T
     fullest = np.argsort(-inside @ (areas / thickness**2), kind="stable")[:_MOST_REGIONS]
-    return [(regions[i], float(np.median(thickness[inside[i] > 0]))) for i in fullest if inside[i].any()]
+    return [(regions[i], float(np.quantile(thickness[inside[i] > 0], 0.25))) for i in fullest if inside[i].any()]

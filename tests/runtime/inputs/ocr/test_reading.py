@@ -139,3 +139,10 @@ def test_a_paragraph_that_the_coarse_pass_runs_together_is_read_line_by_line(rea
     image = lettered(((10, 500), "\n".join(lines)), size=(520, 1150), height=20)
     ImageDraw.Draw(image).text((10, 20), "GOOD\nMORNING", "white", ImageFont.load_default(100))
     assert read(image) == " ".join(["good morning", *lines])
+
+
+def test_padding_does_not_hide_faint_lettering(read):
+    meme = lettered(((20, 20), "fresh cake\nfor tea"), size=(240, 160), height=18, ink=(105, 165, 215))
+    padded = Image.new("RGB", (1100, 2400), "white")
+    padded.paste(meme, (400, 1000))
+    assert read(padded) == read(meme) == "fresh cake for tea"
