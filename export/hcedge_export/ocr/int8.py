@@ -12,7 +12,7 @@ from hcedge.arrays import Pixels
 from hcedge.inputs.ocr.stock import PIXEL_MIDDLE
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.ocr.calibration import calibrate
-from hcedge_export.ocr.source import Step, constant
+from hcedge_export.ocr.source import Step, attributes, constant
 from hcedge_export.ocr.writer import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, FloatWriter
 from hcedge_export.towers.description import Linear
 
@@ -71,7 +71,7 @@ class Int8Writer(FloatWriter):
             total = self.graph.op("Add", *(self._channels_last[value] for value in node.inputs))
             self.values[step.output] = self.graph.op("Transpose", total, perm=TO_CHANNELS_FIRST)
         elif step.kind in ("MaxPool", "Concat") and len(coded) == len(node.inputs):
-            value = self.graph.op(step.kind, *(codes.value for codes in coded), **node.attributes)
+            value = self.graph.op(step.kind, *(codes.value for codes in coded), **attributes(node))
             self._codes[step.output] = Codes(value, torch.cat([codes.steps for codes in coded]))
         else:
             super().write_step(step)
@@ -98,7 +98,7 @@ class Int8Writer(FloatWriter):
         weights = (rounded.codes.T.reshape(shape), rounded.scales, np.zeros(shape[0], np.int8))
         bias = (rounded.code_bias / rounded.scales).round().int()
         operands = (source.value, 1.0, np.uint8(source.zero_point), *weights, 1.0, np.uint8(0), bias)
-        self._codes[step.output] = Codes(self.graph.op("QLinearConv", *operands, **node.attributes), output_steps)
+        self._codes[step.output] = Codes(self.graph.op("QLinearConv", *operands, **attributes(node)), output_steps)
 
     def _as_codes(self, value: ir.Value) -> Codes:
         if value not in self._codes:

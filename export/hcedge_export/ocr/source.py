@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -69,6 +70,10 @@ def _is_run(step: Step) -> bool:
     """Whether the operators match, and nothing outside the step reads one of its inner values."""
     inner = (user for node in step.nodes[:-1] for user in node.successors())
     return tuple(node.op_type for node in step.nodes) == _RUNS[step.kind] and set(inner) <= set(step.nodes)
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return dict(node.attributes)
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:

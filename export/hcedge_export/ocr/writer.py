@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from hcedge.inputs.ocr.stock import PIXEL_MIDDLE
 from hcedge_export.graphs.dialects import Dialect
-from hcedge_export.ocr.source import Step, constant, operand, steps
+from hcedge_export.ocr.source import Step, attributes, constant, operand, steps
 
 TO_CHANNELS_FIRST, TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 _MASKED_LOGIT = -1000.0
@@ -62,7 +62,7 @@ class FloatWriter:
                 self.copy(node, (self.get(value) if _is_given(value) else None for value in node.inputs))
 
     def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None]) -> None:
-        results = self.graph.ops(node.op_type, *inputs, outputs=len(node.outputs), **node.attributes)
+        results = self.graph.ops(node.op_type, *inputs, outputs=len(node.outputs), **attributes(node))
         self.values.update(zip(node.outputs, results, strict=True))
 
 

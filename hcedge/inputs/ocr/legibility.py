@@ -26,8 +26,8 @@ def unread_width(page: Page, lines: Sequence[Line]) -> float:
     """The total width of the lettering that nothing could read, or 0 if that is only stray marks."""
     unread = [line.box for line in lines if is_unread(line)]
     # A box around lines that were read is a panel or a paragraph that the coarse pass took for one line.
-    holds_read = (shares_inside([line.box for line in lines if line.is_legible], unread) > _HELD_SHARE).any(axis=0)
-    unread = [box for box, holds in zip(unread, holds_read, strict=True) if not holds]
+    held = shares_inside([line.box for line in lines if line.is_legible], unread) > _HELD_SHARE
+    unread = [box for box, read_lines in zip(unread, held.T, strict=True) if not read_lines.any()]
     return 0.0 if _are_stray(page, unread) else sum(box.width for box in unread)
 
 
