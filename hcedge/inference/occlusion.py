@@ -49,7 +49,7 @@ class Region:
 
 @dataclass(frozen=True)
 class Reasons:
-    """What moved one meme's score. Words and regions are sorted by the size of their effect, in either direction."""
+    """What moved one meme's score. What pushed hardest towards the model's decision comes first in each list."""
 
     prediction: Prediction
     caption: str
@@ -79,11 +79,12 @@ def why(classifier: Classifier, image: ImageSource, caption: str | None = None) 
     picture, score = views.pixels[deciding], prediction.score
     words = _hide_words(classifier, views.caption, features.image[deciding], score)
     regions = _hide_regions(classifier, picture, features.text, score)
+    flagged = any(prediction.scores[output.name] >= output.threshold for output in main_outputs(classifier.outputs))
     return Reasons(
         prediction,
         views.caption,
-        sorted(words, key=lambda word: -abs(word.effect)),
-        sorted(regions, key=lambda region: -abs(region.effect)),
+        sorted(words, key=lambda word: word.effect, reverse=flagged),
+        sorted(regions, key=lambda region: region.effect, reverse=flagged),
         None if classifier.known is None else classifier.known.nearest(views, features, _NEIGHBOURS),
         picture,
     )

@@ -67,7 +67,9 @@ def _verdict(reasons: Reasons) -> list[str]:
 def _words(reasons: Reasons) -> Section:
     if not reasons.words:
         return "The meme has no words."
-    rows = ((word.text, f"{word.effect:+.2f}", f"{word.score_without:.4f}") for word in reasons.words[:_WORDS_SHOWN])
+    largest = sorted(reasons.words, key=lambda word: abs(word.effect))[-_WORDS_SHOWN:]
+    shown = [word for word in reasons.words if word in largest]
+    rows = ((word.text, f"{word.effect:+.2f}", f"{word.score_without:.4f}") for word in shown)
     return [("word", "effect", "score without it"), *rows]
 
 
@@ -99,7 +101,7 @@ def _blurred(content: Element) -> Element:
 
 
 def _tinted_picture(reasons: Reasons) -> Element:
-    scale = max(abs(reasons.regions[0].effect), _LEAST_SCALE)
+    scale = max(_LEAST_SCALE, *(abs(region.effect) for region in reasons.regions))
     cells = []
     for region in sorted(reasons.regions, key=lambda region: (region.row, region.column)):
         colour, opacity = _RAISES if region.effect > 0 else _LOWERS, _STRONGEST_TINT * abs(region.effect) / scale

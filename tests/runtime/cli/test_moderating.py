@@ -79,10 +79,17 @@ def test_why_gives_the_scores_of_the_meme_without_each_part(fp32):
         painted[region.row * side :, region.column * side :][:side, :side] = picture.mean(axis=(0, 1)).round()
         assert region.score_without == pytest.approx(fp32.predict(painted, reasons.caption).score, rel=1e-3)
     for parts in (reasons.words, reasons.regions):
-        assert [abs(part.effect) for part in parts] == sorted((abs(part.effect) for part in parts), reverse=True)
         assert all((part.effect > 0) == (part.score_without < reasons.prediction.score) for part in parts)
     assert why(fp32, picture, "").words == []
     assert len(why(fp32, picture, " ".join(f"w{number}" for number in range(120))).words) == 60
+
+
+def test_why_puts_first_what_pushed_hardest_towards_the_decision(fp32, memes):
+    both = [why(fp32, meme.image, meme.caption) for meme in memes[:2]]
+    assert [reasons.prediction.label for reasons in both] == [0, 1]
+    for reasons, strongest in zip(both, (min, max), strict=True):
+        for parts in (reasons.words, reasons.regions):
+            assert parts[0].effect == strongest(part.effect for part in parts)
 
 
 def test_why_explains_the_frame_that_gave_the_score(fp32, memes, tmp_path):
