@@ -6,9 +6,9 @@ from PIL import Image
 
 from hcedge.arrays import Pixels
 
-# Outside this range of a side's length, in multiples of the tower's size, the SIMD resize drifts from Pillow's: it
-# treats edges differently when it enlarges, and its 16-bit weights are too coarse when it shrinks a great deal.
-_SMALLEST_FAST_SIDE, _LARGEST_FAST_SIDE = 0.5, 48
+# The SIMD resize is used only for sides in this range, in multiples of the tower's size. Below it Pillow is about as
+# fast and the two differ most. Above it, the SIMD resize's 16-bit weights are too coarse.
+_SMALLEST_FAST_SIDE, _LARGEST_FAST_SIDE = 2, 48
 
 
 def squash(frame: Image.Image, size: int, *, fast: bool = False) -> Pixels:

@@ -1,9 +1,9 @@
 """Running a variant's own files as a user would, and describing the variant for the bundle if it passes."""
 
+import itertools
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 from hcedge.arrays import Array
@@ -22,7 +22,7 @@ from hcedge.inference.score_table import ScoreTable
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge_export.bundling.reading import OcrGate
 from hcedge_export.bundling.selection import Selection
-from hcedge_export.bundling.shortcuts import LargeCopies
+from hcedge_export.bundling.shortcuts import FAST_RESIZE_SCALE, REDUCED_DECODING_SCALE, LargeCopies
 from hcedge_export.bundling.specs import VariantSpec
 from hcedge_export.graphs.builder import weights_path
 from hcedge_export.model.reference import Model
@@ -72,6 +72,7 @@ class Gate:
     probes: Mapping[str, Array]
     tolerances: Mapping[str, Tolerances]
     ocr: OcrGate | None
+    _copies: dict[float, LargeCopies] = field(default_factory=dict)
 
     def judge(self, candidate: Candidate) -> Attempt:
         """Check the candidate from file bytes to scores. Its files are deleted unless it passes."""
@@ -128,21 +129,27 @@ class Gate:
         if spec.precision == "fp32" or self.selection.checked_on == "generated probes":
             return exact
         fast = replace(exact, fast_resize=True)
-        if spec.precision != "int8":  # Reduced decoding moves scores by more than a float variant may.
-            return fast
-        reduced = replace(fast, reduced_decoding=True)
-        difference = self._large_copies.mean_difference(Predictor(spec.name, reduced, backend, self.model.outputs))
-        allowed = difference <= (self.tolerances["int8"].mean_difference or 0)
-        verdict = "decodes large JPEGs at a reduced size" if allowed else "decodes every JPEG in full"
-        log.info("%s %s: reducing gave a mean score difference of %.4f on large copies", spec.name, verdict, difference)
-        return reduced if allowed else fast
+        choices = [("the SIMD resize", fast, FAST_RESIZE_SCALE)]
+        if spec.precision == "int8":  # Reduced decoding moves scores by more than a float variant may.
+            both = replace(fast, reduced_decoding=True)
+            choices.insert(0, ("reduced JPEG decoding and the SIMD resize", both, REDUCED_DECODING_SCALE))
+        for name, preprocessor, scale in choices:
+            predictor = Predictor(spec.name, preprocessor, backend, self.model.outputs)
+            difference = self._large_copies(scale).mean_difference(predictor)
+            allowed = difference <= (self.tolerances[spec.precision].mean_difference or 0)
+            verdict = "takes" if allowed else "does without"
+            log.info(
+                "%s %s %s. The mean score difference on large copies is %.4f", spec.name, verdict, name, difference
+            )
+            if allowed:
+                return preprocessor
+        return exact
 
-    @cached_property
-    def _large_copies(self) -> LargeCopies:
-        memes = self.expected.with_captions(self.selection.check)
-        return LargeCopies.make(
-            [meme for meme, ok in zip(memes, self.expected.scored, strict=True) if ok], self.reference
-        )
+    def _large_copies(self, scale: float) -> LargeCopies:
+        if scale not in self._copies:
+            memes = itertools.compress(self.expected.with_captions(self.selection.check), self.expected.scored)
+            self._copies[scale] = LargeCopies.make(list(memes), self.reference, scale)
+        return self._copies[scale]
 
     def _describe_all(self, candidate: Candidate, backend: CpuBackend) -> dict[str, Graph]:
         """Describe the towers and the head. The CUDA provider's graphs are kept only if they match the probes too."""

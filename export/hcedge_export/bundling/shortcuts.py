@@ -1,4 +1,4 @@
-"""Gating reduced JPEG decoding. Most gate memes are too small to trigger it, so it is tried on enlarged copies."""
+"""Gating the shortcuts in preprocessing. Gate memes are often too small to trigger them, so copies are enlarged."""
 
 import io
 from collections.abc import Sequence
@@ -13,6 +13,11 @@ from hcedge.inputs import images
 from hcedge.inputs.preprocessing import OVERSAMPLING, Preprocessor
 from hcedge.manifests import Meme
 
+# Each shortcut errs most on the smallest images that it applies to. The SIMD resize starts at twice the tower's size,
+# and its copies are a little larger so that it still applies after their margins are trimmed.
+FAST_RESIZE_SCALE = 2.5
+REDUCED_DECODING_SCALE = 2 * OVERSAMPLING
+
 _COPIES = 32
 _JPEG_QUALITY = 90
 
@@ -25,8 +30,9 @@ class LargeCopies:
     expected: ScoreTable
 
     @classmethod
-    def make(cls, memes: Sequence[Meme], reference: Predictor) -> "LargeCopies":
-        copies = [replace(meme, image=_enlarge(meme, reference.preprocessor)) for meme in memes[:_COPIES]]
+    def make(cls, memes: Sequence[Meme], reference: Predictor, scale: float) -> "LargeCopies":
+        """Make copies whose shorter side is just over `scale` times the tower's size."""
+        copies = [replace(meme, image=_enlarge(meme, reference.preprocessor, scale)) for meme in memes[:_COPIES]]
         return cls(copies, score_memes(reference, copies, len(copies)))
 
     def mean_difference(self, variant: Predictor) -> float:
@@ -35,10 +41,10 @@ class LargeCopies:
         return float(np.abs(scores - self.expected.scores).mean(axis=0).max())
 
 
-def _enlarge(meme: Meme, preprocessor: Preprocessor) -> bytes:
-    """Make the hardest case: the smallest JPEG that is halved, with an odd side that the decoder must round."""
+def _enlarge(meme: Meme, preprocessor: Preprocessor, scale: float) -> bytes:
+    """The one pixel more gives an odd side, which a decoder that halves the image must round."""
     frame = next(images.frames(meme.image, preprocessor.limits))[1].convert("RGB")
-    side, data = 2 * OVERSAMPLING * preprocessor.settings.image_size + 1, io.BytesIO()
+    side, data = round(scale * preprocessor.settings.image_size) + 1, io.BytesIO()
     size = (max(side, min(round(side * a / b), 2 * side)) for a, b in (frame.size, frame.size[::-1]))
     frame.resize((next(size), next(size)), Image.Resampling.LANCZOS).save(data, "JPEG", quality=_JPEG_QUALITY)
     return data.getvalue()

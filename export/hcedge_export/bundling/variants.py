@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from hcedge.bundle.graphs import GraphFile
 from hcedge.bundle.index import Variant
@@ -89,7 +90,8 @@ def _write(
 ) -> Candidate:
     signatures = graph_signatures(gate.model.backbone, packed=spec.target == "cpu")
     graphs = {"head": _write_head(gate, spec, None if CROSS_LAYER in float_layers else cross)}
-    cuda_graphs, fp32_layers = {}, []
+    cuda_graphs: dict[str, Path] = {}
+    fp32_layers = []
     for tower in towers:
         path = gate.folder / spec.name / f"{tower.name}.onnx"
         graphs[tower.name] = GraphFile(path, signatures[tower.name])
@@ -102,7 +104,8 @@ def _write(
 
 def _copy(gate: Gate, spec: VariantSpec, towers: Sequence[Tower], reusable: Reusable, earlier: Variant) -> Candidate:
     """Pair another bundle's towers, which depend on the backbone alone, with this model's head."""
-    folder, graphs, cuda_graphs = gate.folder / spec.name, {"head": _write_head(gate, spec, None)}, {}
+    folder, graphs = gate.folder / spec.name, {"head": _write_head(gate, spec, None)}
+    cuda_graphs: dict[str, Path] = {}
     folder.mkdir()
     for tower in towers:
         graph, path = earlier.graphs[tower.name], folder / f"{tower.name}.onnx"

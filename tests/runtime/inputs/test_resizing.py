@@ -18,5 +18,6 @@ def test_the_fast_resize_stays_close_to_pillow(size):
     assert np.abs(squash(blocks(size), 224, fast=True) - expected.astype(int)).mean() < 0.3
 
 
-def test_an_ordinary_frame_takes_the_fast_path():
+def test_only_a_large_frame_takes_the_fast_path():
+    assert np.array_equal(squash(blocks((320, 600)), 224, fast=True), squash(blocks((320, 600)), 224))
     assert not np.array_equal(squash(blocks((720, 600)), 224, fast=True), squash(blocks((720, 600)), 224))
