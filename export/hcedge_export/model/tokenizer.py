@@ -55,8 +55,9 @@ def siglip_tokenizer(source: Path | str, table_rows: int) -> Tokenizer:
 
 def siglip_tokenization(tokenizer: Tokenizer) -> Tokenization:
     """SigLIP's captions have no punctuation and no start token, and are padded to the full context."""
-    match tokenizer.encode("").tokens:
+    empty = tokenizer.encode("")
+    match empty.tokens:
         case [end] if end in _SIGLIP_PADDING:
-            end_id, padding_id = (tokenizer.token_to_id(token) for token in (end, _SIGLIP_PADDING[end]))
-            return Tokenization(start=None, end=end_id, padding=padding_id, strip_punctuation=True)
+            if (padding := tokenizer.token_to_id(_SIGLIP_PADDING[end])) is not None:
+                return Tokenization(start=None, end=empty.ids[0], padding=padding, strip_punctuation=True)
     raise ModelError(f"this {TOKENIZER_FILE} is not SigLIP's, which adds only {' or '.join(_SIGLIP_PADDING)} to a text")
