@@ -26,7 +26,10 @@ _BORDER = 12
 _VOWEL_ROOM = 0.08  # heights more above and below, for the marks of scripts such as Devanagari
 _INK_RANGE = 110  # levels from the lightest or the darkest colour, over which ink fades into paper
 _TIMEOUT_SECONDS = 120
-_SINGLE_LINE = "7"  # a page segmentation mode
+# Tesseract's modes for one line. The first fits a baseline, which is usually better but often fails on Arabic.
+_FITTED, _RAW = "7", "13"
+_SURE_CONFIDENCE = 0.75
+_MID_GREY, _FAINTEST_INK = 128, 200
 _DIRECTION_MARKS = dict.fromkeys(map(ord, "\u200e\u200f"))
 
 
@@ -43,31 +46,33 @@ class TesseractRecogniser:
 
     def check(self) -> None:
         """Fail now if Tesseract is missing or cannot load the model."""
-        self._words([np.full(_HEIGHTS, 255, np.uint8)])
+        self._words([np.full(_HEIGHTS, 255, np.uint8)], _FITTED)
 
     def __call__(self, page: Page, boxes: Sequence[Box]) -> list[Line]:
         """Tesseract expects dark ink on plain paper. Each line is prepared in several ways, and the best is kept."""
-        versions = [
-            (index, image)
-            for index, box in enumerate(boxes)
-            for height in _HEIGHTS
-            for image in _ink_on_paper(page, box, height)
-        ]
-        words = self._words([image for _, image in versions]) if versions else {}
-        readings = [[Line(box, "", 0.0)] for box in boxes]
+        lines = [Line(box, "", 0.0) for box in boxes]
+        versions = [[image for height in _HEIGHTS for image in _ink_on_paper(page, box, height)] for box in boxes]
+        self._improve(lines, [(index, image) for index, images in enumerate(versions) for image in images], _FITTED)
+        unsure = [index for index, line in enumerate(lines) if line.confidence < _SURE_CONFIDENCE]
+        self._improve(lines, [(index, _cropped(image)) for index in unsure for image in versions[index]], _RAW)
+        return lines
+
+    def _improve(self, lines: list[Line], versions: Sequence[tuple[int, Pixels]], mode: str) -> None:
+        """Replace each line by the reading of one of its versions, if that is better."""
+        words = self._words([image for _, image in versions], mode) if versions else {}
         for number, found in words.items():
             index, _ = versions[number]
             confidence = np.average([score for _, score in found], weights=[len(word) for word, _ in found])
-            readings[index].append(Line(boxes[index], " ".join(word for word, _ in found), float(confidence)))
-        return [max(lines, key=lambda line: line.merit) for lines in readings]
+            line = Line(lines[index].box, " ".join(word for word, _ in found), float(confidence))
+            lines[index] = max(lines[index], line, key=lambda line: line.merit)
 
-    def _words(self, images: Sequence[Pixels]) -> dict[int, list[tuple[str, float]]]:
+    def _words(self, images: Sequence[Pixels], mode: str) -> dict[int, list[tuple[str, float]]]:
         """For each image that has any, its words in logical order with their confidence. One process reads them all."""
         first, *rest = map(Image.fromarray, images)
         first.save(pages := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
         with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
             Path(folder, "script.traineddata").write_bytes(self.model())
-            options = ["--tessdata-dir", folder, "-l", "script", "--psm", _SINGLE_LINE]
+            options = ["--tessdata-dir", folder, "-l", "script", "--psm", mode]
             options += ["-c", "tessedit_create_tsv=1", "-c", "tessedit_do_invert=0"]
             try:
                 table = subprocess.run(
@@ -104,6 +109,13 @@ def _extreme_ink(distance: Pixels) -> Pixels:
     Those are the picture behind outlined lettering, or a neighbouring line.
     """
     paper = ((distance - np.percentile(distance, 2)) * 255 / _INK_RANGE).clip(0, 255).astype(np.uint8)
-    _, patches = cv2.connectedComponents((paper < 200).view(np.uint8), connectivity=4)
+    _, patches = cv2.connectedComponents((paper < _FAINTEST_INK).view(np.uint8), connectivity=4)
     paper[np.isin(patches, np.concatenate([patches[0], patches[-1], patches[:, 0], patches[:, -1]]))] = 255
     return np.asarray(paper)
+
+
+def _cropped(image: Pixels) -> Pixels:
+    """Cut the paper down to a narrow margin around the ink, as in the lines that Tesseract was trained on."""
+    left, top, width, height = cv2.boundingRect((image < _MID_GREY).view(np.uint8))
+    margin = min(height // 8, _BORDER)
+    return image[max(top - margin, 0) : top + height + margin + 1, max(left - margin, 0) : left + width + margin + 1]
