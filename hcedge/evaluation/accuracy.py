@@ -127,8 +127,8 @@ def evaluate_in_detail(
     evaluation.slices = {column: breakdown(parts) for column, parts in sliced.items()}
     _add_groups(evaluation, predictor, run.with_captions(listed), run.scored, everything)
     if edits:
-        originals = [listed[row] for row in scored_rows]
-        evaluation.survival = measure_survival(predictor, originals, decided, truth[run.scored].any(axis=1))
+        originals, positive = [listed[row] for row in scored_rows], np.asarray(truth[run.scored].any(axis=1))
+        evaluation.survival = measure_survival(predictor, originals, decided, positive)
     if against is not None:
         evaluation.against = _compare(results, against, _score(against, run.with_captions(listed), truth))
     return EvaluationDetails(evaluation, listed, run, everything, results.predictions)

@@ -185,8 +185,8 @@ def _find_picture(grid: _Grid, untrimmed: Box) -> Box | None:
         share = block.area / content.size
         if not _PICTURE_SHARES[0] <= share <= _PICTURE_SHARES[1]:
             continue
-        inside = np.count_nonzero(content[block.top : block.bottom, block.left : block.right])
-        around = np.count_nonzero(content) - inside
+        inside = int(np.count_nonzero(content[block.top : block.bottom, block.left : block.right]))
+        around = int(np.count_nonzero(content)) - inside
         on_background = around <= (1 - _MIN_BACKGROUND_AROUND) * (content.size - block.area)
         on_phone = untrimmed.height >= _PHONE_ASPECT * untrimmed.width
         framed = min(block.top, len(content) - block.bottom) >= _MIN_INTERFACE_SHARE * len(content)
