@@ -1,8 +1,8 @@
 """Known memes and drift, on real memes. BUNDLE is a Harm-C bundle, and DATA the folder of real memes.
 
-    python benchmarks/known.py BUNDLE DATA matching
-    python benchmarks/known.py BUNDLE DATA scale FILE
-    python benchmarks/known.py BUNDLE DATA drift
+    python benchmarks/known.py [--cache DIR] BUNDLE DATA matching
+    python benchmarks/known.py [--cache DIR] BUNDLE DATA scale FILE
+    python benchmarks/known.py [--cache DIR] BUNDLE DATA drift
 
 The matching limits were chosen on the first 32 of `full-size`, the first 24 of Harm-C's training memes and every third
 template of Multi3Hate. The edited copies here are of other memes. PDQ needs `pip install pdqhash`.
@@ -205,7 +205,7 @@ def print_allowed(bench, known):
     click.echo(aligned([(f"still allowed, of {len(memes)}", "unchanged", "JPEG 90", *ADDITIONS, "in FP32"), *rows]))
 
 
-@click.group(help=__doc__, chain=True)
+@click.group(help=__doc__)
 @click.argument("bundle", type=Path)
 @click.argument("data", type=Path)
 @click.option("--cache", type=Path, help="A folder in which to keep features and readings between runs.")

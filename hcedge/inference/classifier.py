@@ -1,6 +1,7 @@
 """The classifier: a bundle that is loaded on a device, with its thresholds and known memes."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -79,13 +80,32 @@ class Classifier(Predictor):
 
         The id is returned once the decision is on the disk. By default it is derived from the meme.
         """
-        known = self.require_known()
-        views, features, _ = self.examine(image, caption)
-        return known.remember([Decision(label, views, features, id)])[0]
+        return self.require_known().remember([self.decision(image, caption, label, id)])[0]
 
     def forget(self, *ids: str | int) -> list[str]:
         """Remove the decisions with these ids, and return the ids that were there."""
         return forget(ids, self.require_known().path)
+
+    def decision(
+        self,
+        image: ImageSource,
+        caption: str | None,
+        label: int,
+        id: str | int | None,
+        *,
+        single_threaded: bool = False,
+    ) -> Decision:
+        """Run a meme through the towers, and return the decision about it without recording that yet."""
+        views, features, _ = self.examine(image, caption, single_threaded=single_threaded)
+        if label:
+            return Decision(label, views, features, id)
+        # Some variants decode a large JPEG at a reduced size, and an allowance must hold on all of them.
+        decodings = (
+            replace(self.preprocessor, reduced_decoding=reduced).frames(image, len(views.windows))[1]
+            for reduced in (False, True)
+        )
+        others = [pixels for pixels in decodings if not np.array_equal(pixels, views.pixels)]
+        return Decision(label, views, features, id, others)
 
     def examine(
         self, image: ImageSource, caption: str | None, *, single_threaded: bool = False

@@ -39,8 +39,7 @@ def remember(classifier: Classifier, memes: str | os.PathLike[str] | MemeList, l
     def encode(row: tuple[Meme, int]) -> Decision | Failure:
         meme, decided = row
         try:
-            views, features, _ = classifier.examine(meme.image, meme.caption, single_threaded=workers > 1)
-            return Decision(decided, views, features, meme.id)
+            return classifier.decision(meme.image, meme.caption, decided, meme.id, single_threaded=workers > 1)
         except (InputError, InferenceError) as error:
             return Failure(meme.id, str(error))
 

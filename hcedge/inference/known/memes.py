@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hcedge.arrays import Floats
+from hcedge.arrays import Floats, Pixels
 from hcedge.bundle.baseline import unit_length
 from hcedge.errors import InputError, KnownError
 from hcedge.inference.known import matching
@@ -42,6 +42,8 @@ class Decision:
     features: Features
     id: str | int | None = None
     """The name that matches report and that `forget` takes. By default it is derived from the meme."""
+    other_decodings: Sequence[Pixels] = ()
+    """The meme's pixels as other variants decode them, which an allowance covers too."""
 
     def __post_init__(self) -> None:
         if self.label not in (_ALLOWED, _BLOCKED):
@@ -173,8 +175,9 @@ def _entry(decision: Decision) -> Entry:
     _, firsts = np.unique(decision.views.frame_numbers, return_index=True)
     signature = Signature(whole.features[firsts], whole.caption)
     name = _default_id(signature) if decision.id is None else _id_text(decision.id)
-    pixels = sketch(decision.views.pixels) if decision.label == _ALLOWED else None
-    return Entry(name, int(decision.label), signature, pixels)
+    if decision.label == _BLOCKED:
+        return Entry(name, _BLOCKED, signature)
+    return Entry(name, _ALLOWED, signature, sketch(np.concatenate([decision.views.pixels, *decision.other_decodings])))
 
 
 def _similarities(signature: Signature, entries: Sequence[Entry], common: Floats) -> list[float]:

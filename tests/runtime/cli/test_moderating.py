@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hcedge import Classifier, KnownError, why
 from hcedge.inference.occlusion import GRID
@@ -50,6 +50,16 @@ def test_decisions_survive_a_new_head_and_not_a_new_backbone(bundle, bundle_copy
     (bundle_copy / "bundle.json").write_text(json.dumps(index))
     with pytest.raises(KnownError, match="another backbone"):
         Classifier(bundle_copy, "cpu", known=tmp_path / "decisions")
+
+
+def test_an_allowance_holds_whether_or_not_a_large_jpeg_is_decoded_at_a_reduced_size(bundle, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(40, 40, 3), dtype=np.uint8)
+    ImageOps.expand(Image.fromarray(noise).resize((803, 803)), 37, "white").save(tmp_path / "large.jpg")
+    whole, reduced = (Classifier(bundle, "cpu", "fp32", 1, known=tmp_path / "decisions") for _ in range(2))
+    reduced.preprocessor = replace(reduced.preprocessor, reduced_decoding=True)
+    for name, (writer, reader) in enumerate([(whole, reduced), (reduced, whole)]):
+        writer.remember(tmp_path / "large.jpg", "tea", label=0, id=name)
+        assert reader.predict(tmp_path / "large.jpg", "tea").match.id == str(name)
 
 
 def test_remember_guesses_no_label_and_names_the_memes_that_it_cannot_read(
