@@ -13,7 +13,7 @@ import onnx_ir as ir
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.graphs.embeddings import Embedded, embed_patches, embed_tokens
 from hcedge_export.graphs.merging import merge_tokens, size_mask
-from hcedge_export.towers.description import AttentionPooling, Block, PatchEmbedding, Tower
+from hcedge_export.towers.description import AttentionPooling, Block, Int8Linear, PatchEmbedding, Tower
 
 
 def tower_graph(tower: Tower, dialect: Callable[[str], Dialect]) -> ir.Model:
@@ -84,7 +84,10 @@ def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value, tokens: int) -
     with graph.scope("mlp_input"):
         hidden = graph.hidden(normed, block.mlp_input, tower.activation, gain)
     with graph.scope("mlp_output"):
-        result = graph.linear(hidden, block.mlp_output)
+        if tower.rescales_loud_tokens and isinstance(block.mlp_output, Int8Linear):
+            result = _without_clipping(graph, hidden, block.mlp_output)
+        else:
+            result = graph.linear(hidden, block.mlp_output)
         if token_gains is not None:
             result = graph.op("Mul", result, 1 / token_gains)
     if block.outliers:
@@ -93,6 +96,13 @@ def _mlp(graph: Dialect, tower: Tower, block: Block, x: ir.Value, tokens: int) -
             extra = graph.linear(hidden, output) if output.bias.any() else graph.op("MatMul", hidden, output.weight)
             result = graph.op("Add", result, extra)
     return result
+
+
+def _without_clipping(graph: Dialect, x: ir.Value, layer: Int8Linear) -> ir.Value:
+    """Compute layer(x) as s * product(x / s) + bias, where s >= 1 brings each token's largest value within the grid."""
+    shrink = graph.op("Div", layer.largest_input, graph.op("Max", graph.op("ReduceMax", x, [2]), layer.largest_input))
+    product = graph.linear(graph.op("Mul", x, shrink), layer.without_bias())
+    return graph.op("Add", graph.op("Div", product, shrink), layer.code_bias)
 
 
 def _pool(graph: Dialect, tower: Tower, pooling: AttentionPooling, tokens: ir.Value) -> ir.Value:

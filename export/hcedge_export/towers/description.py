@@ -67,6 +67,14 @@ class Int8Linear(Linear):
     scales: Tensor  # [outputs]
     code_bias: Tensor
 
+    @property
+    def largest_input(self) -> float:
+        """The top of the input grid. Anything larger is clipped to it."""
+        return max(255 - self.zero_point, 1) * self.step
+
+    def without_bias(self) -> "Int8Linear":
+        return replace(self, bias=torch.zeros_like(self.bias), code_bias=torch.zeros_like(self.code_bias))
+
     def __call__(self, x: Tensor) -> Tensor:
         steps = (x / self.step).round().clamp(-self.zero_point, 255 - self.zero_point)
         return Linear(self.codes * (self.step * self.scales), self.code_bias)(steps)
@@ -198,6 +206,12 @@ class Tower:
     """In a rotated tower without `pooling`, the layer that takes the features back to their original basis."""
     kept_tokens: Mapping[int, int] = field(default_factory=dict)
     """By block, how many tokens are left after its attention. Only the graphs merge tokens."""
+    rescales_loud_tokens: bool = False
+    """Whether an INT8 `mlp_output` scales down each token that would pass its grid, and scales the result up again.
+
+    SigLIP's image tower reads the lettering in a picture. Some of its neurons fire only for one script, so calibration
+    on other scripts gives them too small a range, and clipping them would spoil the features.
+    """
 
     @property
     def width(self) -> int:
@@ -265,7 +279,8 @@ def _siglip_image_tower(trunk: Any, spec: BackboneSpec) -> Tower:
         _linear(pool.mlp.fc1),
         _linear(pool.mlp.fc2),
     )
-    return Tower("image", embedding, blocks, heads, _activation(pool.mlp.act), _norm(trunk.norm), pooling=pooling)
+    activation, norm = _activation(pool.mlp.act), _norm(trunk.norm)
+    return Tower("image", embedding, blocks, heads, activation, norm, pooling=pooling, rescales_loud_tokens=True)
 
 
 def _text_tower(text: Any, backbone: Backbone) -> Tower:

@@ -19,6 +19,7 @@ from hcedge_export.towers.description import (
     Activation,
     AttentionPooling,
     Block,
+    Int8Linear,
     Linear,
     PatchEmbedding,
     TokenEmbedding,
@@ -98,7 +99,11 @@ def run_block(tower: Tower, block: Block, stream: Stream, apply: Apply) -> Strea
     hidden = activate(apply("mlp_input", block.mlp_input, normed), tower.activation)
     if block.hidden_gain is not None:
         hidden = hidden * block.hidden_gain.to(x.device)
-    if block.class_token_gain == 1:
+    if tower.rescales_loud_tokens and isinstance(output := block.mlp_output, Int8Linear):
+        excess = (hidden.detach().amax(dim=1, keepdim=True) / output.largest_input).clamp(min=1)
+        product = apply("mlp_output", output, hidden / excess)
+        x = x + product * excess - (excess - 1) * output.code_bias.to(x.device)  # The bias is not to be scaled.
+    elif block.class_token_gain == 1:
         x = x + apply("mlp_output", block.mlp_output, hidden)
     else:
         gains = torch.cat([block.token_gains(length) for length in stream.lengths]).to(x.device)

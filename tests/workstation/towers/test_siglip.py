@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import open_clip
@@ -17,14 +18,18 @@ from hcedge.inference.towers import encode
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge_export import ModelError, export, load_model, train
 from hcedge_export.bundling.selection import load_sample
+from hcedge_export.graphs.builder import save_graph
+from hcedge_export.graphs.dialects import CpuDialect, NvidiaDialect
+from hcedge_export.graphs.towers import tower_graph
 from hcedge_export.model.architecture import named_architecture, read_architecture
 from hcedge_export.model.backbone import load_backbone
 from hcedge_export.model.reference import TorchBackend, default_preprocessing
+from hcedge_export.quantize.calibration import quantize_tower
 from hcedge_export.quantize.rotation import rotate
 from hcedge_export.towers.description import describe_towers
 from hcedge_export.towers.forward import run_tower
 from tests.tiny_siglip import CONTEXT, END, PAD, byte_tokenizer, write_siglip
-from tests.towers import graph_features, is_disguised
+from tests.towers import graph_features, is_disguised, saved_features
 
 CPU = torch.device("cpu")
 
@@ -190,3 +195,21 @@ def test_an_option_that_would_change_the_features_is_refused(tower, change):
     config[tower] |= change
     with pytest.raises(ModelError, match="SigLIP of fixed resolution"):
         read_architecture("changed", config)
+
+
+@pytest.mark.parametrize("dialect", [CpuDialect, NvidiaDialect])
+def test_a_neuron_that_calibration_never_heard_is_not_clipped(folder, preprocessor, memes, dialect, tmp_path):
+    """As when a neuron answers to a script that no calibration meme has. Here its bias is raised after calibration."""
+    backbone, sample = load_backbone(str(folder)), load_sample(memes[:16], preprocessor, [])
+    (tower,) = quantize_tower(describe_towers(backbone)[0], sample, [63], CPU)
+    *others, last = tower.blocks
+    boost = 3 * last.mlp_output.largest_input / last.hidden_gain * (torch.arange(len(last.hidden_gain)) < 4)
+    loud = replace(last.mlp_input, bias=last.mlp_input.bias + boost, code_bias=last.mlp_input.code_bias + boost)
+    tower = replace(tower, blocks=(*others, replace(last, mlp_input=loud)))
+    exact = run_tower(tower.with_float(dict(tower.layers())), sample, CPU).numpy()
+    rescaled, clipped = (
+        saved_features(backbone, form, sample, save_graph(tower_graph(form, dialect), tmp_path / f"{index}.onnx"))
+        for index, form in enumerate((tower, replace(tower, rescales_loud_tokens=False)))
+    )
+    assert np.linalg.norm(rescaled - exact) < 0.2 * np.linalg.norm(clipped - exact)
+    assert np.median(np.abs(rescaled - run_tower(tower, sample, CPU).numpy())) < 1e-3
