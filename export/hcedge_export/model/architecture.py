@@ -141,7 +141,7 @@ def _siglip_architecture(config: SiglipConfig) -> Architecture:
     """The configuration only names its image tower, so the shapes are read from one built without weights."""
     vision = config.vision_cfg
     with torch.device("meta"):
-        trunk: Any = timm.create_model(vision.timm_model_name, **vision.timm_model_kwargs)
+        trunk: Any = timm.create_model(vision.timm_model_name, **msgspec.to_builtins(vision.timm_model_kwargs))
     block, width = trunk.blocks[0], trunk.embed_dim
     image = VisionShape(
         image_size=trunk.patch_embed.img_size[0],
