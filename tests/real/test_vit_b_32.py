@@ -14,7 +14,13 @@ pytestmark = pytest.mark.real_weights
 
 def test_an_upstream_checkpoint_gives_transformers_scores(data, tmp_path):
     upstream = Upstream.around("ViT-B-32", dim=64)
-    export(upstream.save(tmp_path / "model.ckpt"), tmp_path / "bundle", precisions=["fp32"], long_captions="truncate")
+    export(
+        upstream.save(tmp_path / "model.ckpt"),
+        tmp_path / "bundle",
+        precisions=["fp32"],
+        long_captions="truncate",
+        ocr=False,
+    )
     memes = list(Manifest(data / "harm-c" / "dev.jsonl"))[:48]
     results = Classifier(tmp_path / "bundle").predict_many((meme.image, meme.caption) for meme in memes)
     expected = upstream.scores(memes)
@@ -28,6 +34,6 @@ def test_int8_passes_the_gate_on_real_memes_with_no_layer_in_float(data, write_m
     model = load_model(tmp_path / "model")
     assert model.backbone.spec.architecture.quick_gelu
     calibration, check = write_manifest(memes[-64:], "data.jsonl"), write_manifest(memes[:120], "check.jsonl")
-    result = export(model, tmp_path / "bundle", data=calibration, check=check, precisions=["int8"])
+    result = export(model, tmp_path / "bundle", data=calibration, check=check, precisions=["int8"], ocr=False)
     assert (result.problems, {attempt.float_layers for attempt in result.attempts}) == ([], {()})
     assert check_parity(tmp_path / "bundle", data / "harm-c" / "dev.jsonl", model).passed
