@@ -131,4 +131,6 @@ def bundle_identity(
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts, order="deterministic")).hexdigest()[:_IDENTITY_CHARACTERS]
+    return hashlib.sha256(
+        msgspec.json.encode(msgspec.to_builtins(parts, str_keys=True), order="deterministic")
+    ).hexdigest()[:_IDENTITY_CHARACTERS]

@@ -10,7 +10,8 @@ from functools import lru_cache
 import regex
 
 _EMOJI = r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}]"
-_SHAPED = r"[[\p{L}\p{M}]--[\p{scx=Latn}\p{scx=Cyrl}\p{scx=Grek}\p{scx=Hani}\p{scx=Zyyy}\p{scx=Zinh}]]"
+_UNJOINED_SCRIPTS = ("Latn", "Cyrl", "Grek", "Armn", "Cher", "Copt", "Lisu", "Hani", "Zyyy", "Zinh")
+_SHAPED = r"[[\p{L}\p{M}]--[" + "".join(rf"\p{{scx={script}}}" for script in _UNJOINED_SCRIPTS) + "]]"
 _UNSPACED = r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _RIGHT_TO_LEFT = r"[[\p{bc=R}\p{bc=AL}]--\p{Cf}]"
 _INVISIBLE = regex.compile(

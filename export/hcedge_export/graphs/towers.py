@@ -56,10 +56,10 @@ def _attend(
 
     With `pick`, only the picked token is needed from here on, so only it gets a query and the others are dropped.
     """
-    block, start = tower.blocks[index], embedded.start_states.get(index)
+    block, packing = tower.blocks[index], embedded.packing
     width, mask, normed = tower.width, embedded.mask, graph.norm(x, block.attention_norm)
     # A fused operator takes no mask but its own causal one, and merging needs the queries and keys.
-    fusable = not pick and not start and index not in tower.kept_tokens and (tower.causal or mask is None)
+    fusable = not pick and not packing and index not in tower.kept_tokens and (tower.causal or mask is None)
     qkv: list[ir.Value] = []
     with graph.scope("qkv"):
         mixed = graph.fused_attention(normed, block.qkv, tower.heads, causal=tower.causal) if fusable else None
@@ -69,8 +69,8 @@ def _attend(
             qkv = [query, *graph.split_linear(normed, block.qkv.columns(slice(width, None)), width)]
         elif mixed is None:
             qkv = graph.split_linear(normed, block.qkv, width)
-        if start:
-            qkv[1:] = (graph.op("Concat", first, rest, axis=1) for first, rest in zip(start, qkv[1:], strict=True))
+    if packing:
+        mixed = packing.attend(graph, qkv, index, tower.heads, width, mask, picked=pick)
     mixed = mixed or graph.attention(qkv, tower.heads, width, mask)
     with graph.scope("attention_output"):
         return graph.op("Add", x, graph.linear(mixed, block.attention_output)), qkv

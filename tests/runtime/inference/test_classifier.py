@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
@@ -189,11 +190,13 @@ def test_a_source_may_reuse_its_buffer_or_its_file(bundle, memes, reference_scor
 def test_only_int8_decodes_a_large_jpeg_at_a_reduced_size(fp32, bundle, memes, tmp_path):
     int8, exif = Classifier(bundle, "cpu", "int8"), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
+    whole_frames = msgspec.structs.replace(fp32.preprocessor.settings, find_views=False)
+    exact, reducing = (replace(c.preprocessor, settings=whole_frames, fast_resize=False) for c in (fp32, int8))
     for size, reduced in (((900, 600), True), ((900, 120), False)):
         Image.open(memes[0].image).convert("RGB").resize(size).save(path := tmp_path / "a.jpg", exif=exif)
         whole = np.asarray(ImageOps.exif_transpose(Image.open(path)).resize((32, 32)), int)
-        assert np.array_equal(fp32.preprocessor.frames(path)[1][0], whole)
-        difference = np.abs(replace(int8.preprocessor, fast_resize=False).frames(path)[1][0] - whole).mean()
+        assert np.array_equal(exact.frames(path)[1][0], whole)
+        difference = np.abs(reducing.frames(path)[1][0] - whole).mean()
         assert (difference > 0, difference < 1) == (reduced, True)
         int8.predict(opened := Image.open(path), "tea")
         assert opened.size == size

@@ -80,7 +80,8 @@ def test_any_mix_of_disguises_reads_as_the_plain_caption(seed):
     fonts = [FONTS["bold"], {}, *rng.sample([table for name, table in FONTS.items() if name != "raised"], 2)]
     letters = (rng.choice(fonts).get(letter, letter) for letter in PLAIN)
     disguised = "".join(letter + "".join(rng.choices(INVISIBLE, k=rng.choice([0, 0, 1, 3]))) for letter in letters)
-    assert clean(disguised, repair=True) == PLAIN.lower()
+    # A lone Greek or Cyrillic letter may be meant as one, so the last word supplies the evidence of a disguise.
+    assert clean(f"{disguised} t\u0435a", repair=True) == f"{PLAIN.lower()} tea"
 
 
 @pytest.mark.parametrize(

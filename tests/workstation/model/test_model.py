@@ -39,7 +39,7 @@ def test_token_ids_equal_open_clips_on_real_captions(model, data):
 
 def test_features_are_open_clips_before_its_projections(tiny, model, memes):
     clip, _, transform = open_clip.create_model_and_transforms(f"local-dir:{tiny / 'clip'}", image_resize_mode="squash")
-    views = model.preprocessor().prepare(memes[0].image, memes[0].caption)
+    views = model.adjusted(find_views=False).preprocessor().prepare(memes[0].image, memes[0].caption)
     towers = TorchBackend(model.backbone, None, best_device("cpu"))
     clip.eval().requires_grad_(False)
     image = clip.encode_image(transform(Image.open(memes[0].image))[None])
