@@ -28,6 +28,7 @@ from hcedge.bundle.index import Bundle
 from hcedge.evaluation.gate import TOLERANCES, judge
 from hcedge.evaluation.parity import truth_if_any
 from hcedge.host.machine import cache_folder, cpu_name, usable_cores
+from hcedge.inference.predictor import BATCH_SIZE
 from hcedge.inputs.ocr.agreement import word_agreement, words
 from hcedge.reports import tables
 
@@ -146,7 +147,8 @@ def table(routes, transcriptions=None):
 def main(model, bundle, memes, data, reference, names, no_captions, rows, round_rows, single, batch_sizes, plot):
     index, manifest, names = Bundle.read(bundle), Manifest(memes), names or default_routes(no_captions)
     listed, truth = list(manifest)[:rows], truth_if_any(manifest, index.outputs)
-    practice = list(Manifest(data))[: usable_cores() * max(batch_sizes)]
+    # A whole batch for every core, so that each route has loaded all that it needs in bulk before it is timed.
+    practice = list(Manifest(data))[: usable_cores() * max(*batch_sizes, BATCH_SIZE)]
     transcriptions = [meme.caption or "" for meme in listed] if no_captions else None
     if no_captions:
         listed, practice = ([replace(meme, caption=None) for meme in part] for part in (listed, practice))
