@@ -58,7 +58,7 @@ def no_text_cost(classifier, image):
 @click.argument("bundle")
 @click.argument("manifests", nargs=-1)
 @click.option("--no-text", "pictures", multiple=True, help="An image that has no text.")
-@click.option("--precision", help="The variant's precision. By default, it is the fastest one.")
+@click.option("--precision", default="auto", help="The variant's precision. By default, it is the fastest one.")
 def main(bundle, manifests, pictures, precision):
     classifier = Classifier(bundle, "cpu", precision)
     table = [("memes", "word recall", "precision", "unread", "AUROC, given / read", "upload to score")]
