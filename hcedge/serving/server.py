@@ -18,6 +18,7 @@ from hcedge.host.progress import log
 from hcedge.inference.classifier import Classifier
 from hcedge.serving.app import app_for, check_token
 from hcedge.serving.connections import Connection
+from hcedge.serving.memory import limit_memory_pools
 from hcedge.serving.models import Service
 
 _IDLE_SECONDS = 75  # Load balancers usually keep a connection for 60, and would otherwise reuse one as it closes.
@@ -44,6 +45,7 @@ def serve(
     """
     check_token(token)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body.
+    limit_memory_pools()
     with _bind(host, port, may_be_public=token is not None or no_auth) as listener, _hangups() as hangup:
         service = Service(load(), max_pending)
         config = uvicorn.Config(
