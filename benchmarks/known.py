@@ -80,19 +80,19 @@ class Bench:
         }
 
     def picture(self, meme, change=None):
-        picture = next(images.frames(meme.image, self.classifier.preprocessor.limits))[1].copy()
+        picture = next(images.frames(meme.image, self.classifier.preprocessor.limits)).flat.copy()
         return CHANGES[change](picture) if change else picture
 
     def examine(self, meme, change=None, *, read=False, pixels=False):
-        """Return the meme's views, features and prediction, or None if OCR refuses its text as unread."""
+        """Return the meme's prepared, features and prediction, or None if OCR refuses its text as unread."""
         key = repr(
             (self.classifier.identity, str(meme.image.relative_to(self.data)), meme.caption, change, read, pixels)
         )
         if key not in self.cache:
             try:
                 source = self.picture(meme, change) if change else meme.image
-                views, *rest = self.classifier.examine(source, None if read else meme.caption)
-                self.cache[key] = (views if pixels else replace(views, pixels=None), *rest)
+                prepared, *rest = self.classifier.examine(source, None if read else meme.caption)
+                self.cache[key] = (prepared if pixels else replace(prepared, pixels=None), *rest)
             except UnreadTextError:
                 self.cache[key] = None
         return self.cache[key]

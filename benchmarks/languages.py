@@ -53,7 +53,7 @@ def read_captions(folder, memes, path):
         reader = full_precision_reader(None, find_scripts(["devanagari"]))
         for name in progress(missing, "OCR"):
             try:
-                readings[name] = reader.read((frame for _, frame in images.frames(folder / name, Limits())), Limits())
+                readings[name] = reader.read(images.frames(folder / name, Limits()), Limits())
             except UnreadTextError:
                 readings[name] = None
         path.parent.mkdir(parents=True, exist_ok=True)

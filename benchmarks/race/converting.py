@@ -41,8 +41,8 @@ class Converter:
         with Classifier(self.bundle, "cpu") as classifier:
             spec, pairs = self._backbone.spec, list(Manifest(self.data).pairs())
             chosen = np.random.default_rng(0).permutation(len(pairs))[:_CALIBRATION_MEMES]
-            views = [classifier.preprocessor.prepare(*pairs[row]) for row in chosen]
-        parts = [meme.pixels[:1] if tower == "image" else meme.windows[:1] for meme in views]
+            prepared = [classifier.preprocessor.prepare(*pairs[row]) for row in chosen]
+        parts = [meme.pixels[:1] if tower == "image" else meme.windows[:1] for meme in prepared]
         return [{INPUTS[tower]: tower_input(tower, part, spec.mean, spec.std)} for part in parts]
 
     def _onnx(self, tower):

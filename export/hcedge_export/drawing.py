@@ -100,8 +100,8 @@ def write_probes(folder: Path, count: int) -> list[Meme]:
 
 def reference_probes(reference: Backend, preprocessor: Preprocessor) -> dict[str, Array]:
     """What a bundle carries for the check on the device."""
-    views = [preprocessor.prepare(*probe(index)) for index in range(len(_PROBE_CAPTIONS))]
-    pixels, windows = np.concatenate([meme.pixels for meme in views]), [meme.windows[0] for meme in views]
+    prepared = [preprocessor.prepare(*probe(index)) for index in range(len(_PROBE_CAPTIONS))]
+    pixels, windows = np.concatenate([meme.pixels for meme in prepared]), [meme.windows[0] for meme in prepared]
     image, text = encode(reference, pixels, windows)
     inputs = stack_rows(reference.signatures["text"], text_rows(windows), range(len(windows)))
     return {"pixels": pixels, **inputs, "image": image, "text": text, "scores": score_pairs(reference, image, text)}

@@ -40,7 +40,7 @@ def print_bundle(bundle: Bundle) -> None:
         f"Hate-CLIPper with {bundle.model.fusion} fusion on {bundle.model.backbone}",
         *bundle.model.notes,
         f"Long captions: {bundle.preprocessing.long_captions}",
-        f"Views inside an image: {'on' if bundle.preprocessing.find_views else 'off'}",
+        f"Search for pictures inside an image: {'on' if bundle.preprocessing.find_views else 'off'}",
         describe_ocr(bundle),
         *(_describe_reading(variant) for variant in bundle.variants if variant.ocr_precision),
         f"Outputs: {', '.join(output.name for output in bundle.outputs)}",

@@ -186,13 +186,13 @@ def _repeat(step: Callable[[Any], object], inputs: Sequence[Any], seconds: float
 
 def _stages(classifier: Classifier, pairs: Sequence[_Pair], seconds: float) -> dict[str, float]:
     preprocessor, backend = classifier.preprocessor, classifier.backend
-    views = [preprocessor.prepare(*pair) for pair in pairs[:_STAGE_MEMES]]
-    features = Features(*encode(backend, views[0].pixels, views[0].windows))
+    prepared = [preprocessor.prepare(*pair) for pair in pairs[:_STAGE_MEMES]]
+    features = Features(*encode(backend, prepared[0].pixels, prepared[0].windows))
     stages: dict[str, tuple[Callable[[Any], object], Sequence[Any]]] = {
         "decode": (preprocessor.frames, [image for image, _ in pairs]),
         "tokenize": (preprocessor.windows, [caption for _, caption in pairs]),
-        "image": (partial(encode_frames, backend), [meme.pixels for meme in views]),
-        "text": (partial(encode_windows, backend), [meme.windows for meme in views]),
+        "image": (partial(encode_frames, backend), [meme.pixels for meme in prepared]),
+        "text": (partial(encode_windows, backend), [meme.windows for meme in prepared]),
         "head": (partial(score_views, backend), [[features]]),
     }
     return {name: 1000 * float(_repeat(*stage, seconds / len(stages)).mean()) for name, stage in stages.items()}

@@ -47,7 +47,7 @@ def measure_survival(
         for meme, original in zip(memes, originals, strict=True):
             # Of an animation, the frame that gave the score is edited.
             frames = images.frames(meme.image, predictor.preprocessor.limits)
-            picture = next(frame.copy() for number, frame in frames if number == original.frame)
+            picture = next(frame.flat.copy() for frame in frames if frame.number == original.frame)
             yield from ((edit(picture), meme.caption) for edit in EDITS.values())
 
     predictions = progress(predictor.predict_many(copies()), "Edited copies", total=len(memes) * len(EDITS))

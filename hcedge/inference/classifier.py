@@ -19,7 +19,7 @@ from hcedge.inference.predictor import Predictor
 from hcedge.inference.towers import Features
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.preprocessing import Preprocessor, Views
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 
 class Classifier(Predictor):
@@ -96,26 +96,26 @@ class Classifier(Predictor):
         single_threaded: bool = False,
     ) -> Decision:
         """Run a meme through the towers, and return the decision about it without recording that yet."""
-        views, features, _ = self.examine(image, caption, single_threaded=single_threaded)
+        meme, features, _ = self.examine(image, caption, single_threaded=single_threaded)
         if label:
-            return Decision(label, views, features, id)
+            return Decision(label, meme, features, id)
         # Some variants decode a large JPEG at a reduced size, and an allowance must hold on all of them.
         decodings = (
-            replace(self.preprocessor, reduced_decoding=reduced).frames(image, len(views.windows))[1]
+            replace(self.preprocessor, reduced_decoding=reduced).frames(image, len(meme.windows))[1]
             for reduced in (False, True)
         )
-        others = [pixels for pixels in decodings if not np.array_equal(pixels, views.pixels)]
-        return Decision(label, views, features, id, others)
+        others = [pixels for pixels in decodings if not np.array_equal(pixels, meme.pixels)]
+        return Decision(label, meme, features, id, others)
 
     def examine(
         self, image: ImageSource, caption: str | None, *, single_threaded: bool = False
-    ) -> tuple[Views, Features, Prediction]:
+    ) -> tuple[PreparedMeme, Features, Prediction]:
         """Score one meme as `predict` does, and also return the towers' inputs and outputs."""
-        views = (self.preprocessor.single_threaded() if single_threaded else self.preprocessor).prepare(image, caption)
-        (inference,) = self.infer_batch([views])
+        meme = (self.preprocessor.single_threaded() if single_threaded else self.preprocessor).prepare(image, caption)
+        (inference,) = self.infer_batch([meme])
         prediction = unless_failed(inference.prediction)
         assert inference.features is not None
-        return views, inference.features, prediction
+        return meme, inference.features, prediction
 
     def require_known(self) -> KnownMemes:
         """Return the file of known memes, or raise a `ValueError` if this classifier has none."""

@@ -1,5 +1,6 @@
 """Turning the scores of a meme's views into one decision, and naming the model that made it."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from hcedge.errors import InferenceError
 from hcedge.inference.prediction import FailedPrediction, Match, Prediction
 from hcedge.inference.towers import Features
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 if TYPE_CHECKING:
     from hcedge.inference.known import KnownMemes
@@ -40,7 +41,7 @@ class Decider:
         self._known = known
 
     def decide(
-        self, memes: Sequence[Views], features: Sequence[Features], scores: Sequence[Floats]
+        self, memes: Sequence[PreparedMeme], features: Sequence[Features], scores: Sequence[Floats]
     ) -> list[Prediction]:
         """Decide one batch. Each meme's scores are [views, outputs]."""
         predictions = list(map(self._by_threshold, memes, scores))
@@ -49,9 +50,9 @@ class Decider:
             for row, match in zip(scored, matches, strict=True):
                 if match is not None:
                     predictions[row] = self._overridden(predictions[row], match)
-        return predictions
+        return list(map(_unless_unread, memes, predictions))
 
-    def _by_threshold(self, views: Views, scores: Floats) -> Prediction:
+    def _by_threshold(self, meme: PreparedMeme, scores: Floats) -> Prediction:
         """Take each output's highest score over the views. For so few numbers, lists are quicker than arrays."""
         rows: list[list[float]] = scores.tolist()
         if not math.isfinite(sum(map(sum, rows))):
@@ -59,18 +60,20 @@ class Decider:
         highest = list(map(max, zip(*rows, strict=True)))
         labels = [int(score >= threshold) for score, threshold in zip(highest, self._thresholds, strict=True)]
         by_view = [max(row[: self._main]) for row in rows]
-        picture, window = divmod(by_view.index(score := max(by_view)), len(views.windows))
+        picture, window = divmod(by_view.index(score := max(by_view)), len(meme.windows))
         return Prediction(
             score=score,
             label=max(labels[: self._main]),
             scores=dict(zip(self._names, highest, strict=True)),
             labels=dict(zip(self._names, labels, strict=True)),
             views=len(rows),
-            frame=views.frame_numbers[picture],
+            frame=meme.frame_numbers[picture],
             window=window,
-            text=views.ocr_text,
+            text=meme.ocr_text,
             match=None,
             model=self._model,
+            unread=True if meme.unread else None,
+            skipped_scenes=meme.skipped_scenes or None,
         )
 
     def _overridden(self, prediction: Prediction, match: Match) -> Prediction:
@@ -78,6 +81,15 @@ class Decider:
         decided = self._names[: self._main] if self._main == 1 or not match.label else []
         labels = prediction.labels | dict.fromkeys(decided, match.label)
         return replace(prediction, label=match.label, labels=labels, match=match)
+
+
+def _unless_unread(meme: PreparedMeme, prediction: Prediction) -> Prediction:
+    """A picture can be enough to flag a meme whose text is unread, but only a moderator can call that meme benign."""
+    if meme.unread is None or prediction.error or prediction.label or prediction.match:
+        return prediction
+    cause = copy.copy(meme.unread)
+    cause.picture_score = prediction.score
+    return FailedPrediction(cause)
 
 
 def with_threshold(outputs: Sequence[Output], threshold: Threshold | None) -> tuple[Output, ...]:

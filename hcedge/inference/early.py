@@ -9,7 +9,7 @@ import numpy as np
 from hcedge.arrays import Floats, Pixels, Tokens
 from hcedge.backends import Backend
 from hcedge.inference.towers import Features, start_frames, start_windows
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 _Rows = TypeVar("_Rows")
 
@@ -44,7 +44,7 @@ class EarlyStart:
         if self._image is None and (started := self._start(start_frames, pictures)):
             self._image, self._pictures = started, len(pictures)
 
-    def features(self, views: Views) -> Features:
+    def features(self, views: PreparedMeme) -> Features:
         """Run whatever has not started, and wait for both towers."""
         text = self._text or start_windows(self._backend, views.windows)
         if self._image is None:

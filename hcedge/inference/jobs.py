@@ -12,7 +12,7 @@ from hcedge.backends import CLOSED
 from hcedge.inference.memes import Meme
 from hcedge.inference.prediction import Prediction
 from hcedge.inference.towers import Features
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Job:
     @property
     def pictures(self) -> int:
         """How many pictures the meme adds to a batch. One that is not decoded yet counts as one."""
-        return len(self.meme.pixels) if isinstance(self.meme, Views) else 1
+        return len(self.meme.pixels) if isinstance(self.meme, PreparedMeme) else 1
 
 
 class JobQueue:

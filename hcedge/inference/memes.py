@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 from hcedge.errors import InferenceError, InputError
 from hcedge.inference.prediction import FailedPrediction
 from hcedge.inputs.images import ImageSource, read_file
-from hcedge.inputs.preprocessing import Preprocessor, Views
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 Pair = tuple[ImageSource, str | None]
-Prepared = Views | FailedPrediction
+Prepared = PreparedMeme | FailedPrediction
 Meme = Pair | Prepared
 
 BYTES_PER_BATCH = 16_000_000
@@ -61,7 +61,7 @@ def held_bytes(meme: Meme) -> int:
     """Return the size of a detached meme's image."""
     if isinstance(meme, tuple):
         return len(image) if isinstance(image := meme[0], bytes) else getattr(image, "nbytes", 0)
-    return meme.pixels.nbytes if isinstance(meme, Views) else 0
+    return meme.pixels.nbytes if isinstance(meme, PreparedMeme) else 0
 
 
 def share_of_batch(size: int, memes: Sequence[Meme]) -> float:

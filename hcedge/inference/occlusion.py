@@ -74,18 +74,18 @@ def why(classifier: Classifier, image: ImageSource, caption: str | None = None) 
 
     Hiding a region leaves the caption as it is, and hiding a word leaves the picture as it is.
     """
-    views, features, prediction = classifier.examine(image, caption)
+    meme, features, prediction = classifier.examine(image, caption)
     deciding = int(np.argmax(_scores(classifier, [Features(row[None], features.text) for row in features.image])))
-    picture, score = views.pixels[deciding], prediction.score
-    words = _hide_words(classifier, views.caption, features.image[deciding], score)
+    picture, score = meme.pixels[deciding], prediction.score
+    words = _hide_words(classifier, meme.caption, features.image[deciding], score)
     regions = _hide_regions(classifier, picture, features.text, score)
     flagged = any(prediction.scores[output.name] >= output.threshold for output in main_outputs(classifier.outputs))
     return Reasons(
         prediction,
-        views.caption,
+        meme.caption,
         sorted(words, key=lambda word: word.effect, reverse=flagged),
         sorted(regions, key=lambda region: region.effect, reverse=flagged),
-        None if classifier.known is None else classifier.known.nearest(views, features, _NEIGHBOURS),
+        None if classifier.known is None else classifier.known.nearest(meme, features, _NEIGHBOURS),
         picture,
     )
 

@@ -1,12 +1,16 @@
 """What a model says about one meme. The JSON, CSV, Parquet and OpenAPI forms all derive from `Prediction`."""
 
+import copy
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from hcedge.errors import HcedgeError, InputError
+from hcedge.errors import HcedgeError, InputError, UnreadTextError
+
+FAILURE_FIELDS = {"error": str, "code": str, "picture_score": float}
+"""What is written for a meme that was not scored."""
 
 _PER_OUTPUT = {"per_output": True}
 
@@ -22,7 +26,7 @@ class Match:
 
 @dataclass(frozen=True, repr=False)
 class Prediction:
-    """One meme's result. If `error` is set, every other attribute raises, so a failure never reads as benign."""
+    """One meme's result. If `error` is set, every field raises, so a failure never reads as benign."""
 
     score: Annotated[float, Meta(ge=0, le=1, description="The highest over all views and labels. 1 is hateful.")]
     label: Annotated[int, Meta(ge=0, le=1, description="1 if the meme is flagged, and otherwise 0.")]
@@ -34,10 +38,17 @@ class Prediction:
     text: Annotated[str | None, Meta(description="The caption that OCR read, if none was given.")]
     match: Annotated[Match | None, Meta(description="The known meme that set the label, if there is one.")]
     model: Annotated[str, Meta(description="The identity of the weights, graphs, thresholds and settings.")]
+    unread: Annotated[bool | None, Meta(description="True if OCR could not read the text of a flagged meme.")] = None
+    skipped_scenes: Annotated[int | None, Meta(description="How many of a clip's scenes were left out, if any.")] = None
 
     @property
     def error(self) -> str | None:
         """Why the meme failed, or None if it was scored."""
+        return None
+
+    @property
+    def code(self) -> str | None:
+        """A stable name for the kind of failure, or None if the meme was scored."""
         return None
 
     def to_dict(self) -> dict[str, Any]:
@@ -53,19 +64,28 @@ class FailedPrediction(Prediction):
     """The result for a meme that was not scored. The type of `cause` says whose fault that is."""
 
     def __init__(self, cause: HcedgeError) -> None:
-        self.cause = type(cause)(*cause.args)  # The original's traceback would keep the decoded image in memory.
+        self.cause = copy.copy(cause)  # The original's traceback would keep the decoded image in memory.
 
     @property
     def error(self) -> str:
         return str(self.cause)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"error": self.error}
+    @property
+    def code(self) -> str:
+        return self.cause.code
 
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__dataclass_fields__:
-            raise InputError(f"this meme was not scored: {self.error}")
-        raise AttributeError(name)
+    @property
+    def picture_score(self) -> float | None:
+        """The score of the picture alone if the text is unread, by which a queue for review can be sorted."""
+        return self.cause.picture_score if isinstance(self.cause, UnreadTextError) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name in FAILURE_FIELDS if (value := getattr(self, name)) is not None}
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in Prediction.__dataclass_fields__:
+            raise InputError(f"this meme was not scored: {self.error}", code=self.code)
+        return super().__getattribute__(name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Prediction) and other.error == self.error

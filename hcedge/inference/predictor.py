@@ -32,7 +32,7 @@ from hcedge.inference.pipeline.decoders import Decoders
 from hcedge.inference.pipeline.stages import Pipeline, Steps, capacity
 from hcedge.inference.prediction import FailedPrediction, Prediction, unless_failed
 from hcedge.inputs.images import ImageSource
-from hcedge.inputs.preprocessing import Preprocessor, Views
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 _Predictor = TypeVar("_Predictor", bound="Predictor")
 
@@ -124,7 +124,7 @@ class Predictor:
             if len(batch) == len(self._calls) == 1 and isinstance(batch[0], tuple):
                 return [self._infer_alone(backend, batch[0])]
             prepared = self._prepare(backend, batch)
-            memes = [views for views in prepared if isinstance(views, Views)]
+            memes = [views for views in prepared if isinstance(views, PreparedMeme)]
             backend = backend.single_threaded() if self._is_busy(backend) else backend
             features = towers.encode_views(backend, memes) if memes else []
             inferences = iter(self._decide(memes, features, towers.score_views(backend, features)))
@@ -140,7 +140,9 @@ class Predictor:
                 (self.preprocessor, backend),
                 (self.preprocessor.single_threaded(), backend.single_threaded()),
             ):
-                memes = [views for pair in sample_pairs() if isinstance(views := prepare(preprocessor, pair), Views)]
+                memes = [
+                    views for pair in sample_pairs() if isinstance(views := prepare(preprocessor, pair), PreparedMeme)
+                ]
                 if memes:
                     towers.score_views(runner, towers.encode_views(runner, memes))
 
@@ -180,7 +182,7 @@ class Predictor:
                 raise answer
         return cast(list[Prepared], answers)
 
-    def _score_in_steps(self, memes: list[Views]) -> Steps:
+    def _score_in_steps(self, memes: list[PreparedMeme]) -> Steps:
         with self._call() as backend:
             encoded = towers.start_encoding(backend, memes)
             yield
@@ -188,7 +190,9 @@ class Predictor:
             yield
             return self._decide(memes, features, scores())
 
-    def _decide(self, memes: list[Views], features: list[towers.Features], scores: list[Floats]) -> list[Inference]:
+    def _decide(
+        self, memes: list[PreparedMeme], features: list[towers.Features], scores: list[Floats]
+    ) -> list[Inference]:
         return list(map(Inference, self.decider.decide(memes, features, scores), features))
 
     def _answer(self, jobs: list[Job]) -> None:

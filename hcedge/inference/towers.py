@@ -9,7 +9,7 @@ import numpy as np
 from hcedge.arrays import Floats, Pixels, Tokens
 from hcedge.backends import Backend
 from hcedge.backends.batching import Rows, start_rows
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ def score_pairs(backend: Backend, image: Floats, text: Floats) -> Floats:
     return _start_head(backend, image, text)()
 
 
-def start_encoding(backend: Backend, memes: Sequence[Views]) -> Callable[[], list[Features]]:
+def start_encoding(backend: Backend, memes: Sequence[PreparedMeme]) -> Callable[[], list[Features]]:
     """Start both towers, and return a function that waits for each meme's features."""
-    image = start_frames(backend, [views.pixels[row] for views in memes for row in range(len(views.pixels))])
-    text = start_windows(backend, [window for views in memes for window in views.windows])
+    image = start_frames(backend, [meme.pixels[row] for meme in memes for row in range(len(meme.pixels))])
+    text = start_windows(backend, [window for meme in memes for window in meme.windows])
 
     def features() -> list[Features]:
-        frames = _split(image(), [len(views.pixels) for views in memes])
-        return list(map(Features, frames, _split(text(), [len(views.windows) for views in memes])))
+        frames = _split(image(), [len(meme.pixels) for meme in memes])
+        return list(map(Features, frames, _split(text(), [len(meme.windows) for meme in memes])))
 
     return features
 
@@ -74,7 +74,7 @@ def start_scoring(backend: Backend, memes: Sequence[Features]) -> Callable[[], l
     return lambda: _split(scores(), counts)
 
 
-def encode_views(backend: Backend, memes: Sequence[Views]) -> list[Features]:
+def encode_views(backend: Backend, memes: Sequence[PreparedMeme]) -> list[Features]:
     return start_encoding(backend, memes)()
 
 

@@ -15,6 +15,7 @@ from hcedge.errors import InputError
 from hcedge.inputs import decoding, video
 from hcedge.inputs.animations import sampled_frames
 from hcedge.inputs.appearance import as_seen
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
@@ -22,7 +23,6 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Im
 # Raise this whenever a change to decoding alters any pixel, because cached training features are keyed by it.
 DECODING_VERSION = 2
 
-_MID_GREY = (128, 128, 128)  # White and black lettering both stay visible on it.
 _SUFFIXES_BEYOND_PILLOW = (".heic", ".heif", ".mp4", ".webm")
 
 
@@ -38,8 +38,9 @@ def read_file(path: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', error)}") from error
-    raise InputError(f"cannot read {os.fspath(path)}: it is not a regular file")
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"cannot read {os.fspath(path)}: {cause}", code="missing_file") from error
+    raise InputError(f"cannot read {os.fspath(path)}: it is not a regular file", code="missing_file")
 
 
 def content_hash(path: Path | bytes, limits: Limits) -> str:
@@ -60,33 +61,20 @@ def is_image(path: Path) -> bool:
     return False
 
 
-def frames(
-    source: ImageSource, limits: Limits, windows: int = 1, enough: int | None = None, *, keep_alpha: bool = False
-) -> Iterator[tuple[int, Image.Image]]:
-    """Yield the frames to score in RGB, each with its number. A frame is valid until the next one is asked for.
+def frames(source: ImageSource, limits: Limits, windows: int = 1, enough: int | None = None) -> Iterator[Frame]:
+    """Yield the frames to score. A frame is valid until the next one is asked for.
 
     Args:
         windows: How many caption windows each frame will be paired with, which counts towards the limit of views.
         enough: Decode a JPEG at a half, a quarter or an eighth of its size if that leaves this many pixels a side.
             Such a frame has a true `info["reduced"]`.
-        keep_alpha: Yield a frame that has transparency as RGBA, and leave it to the caller to `flatten` it.
     """
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
         raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
     limits.check(views=windows)
     with _as_input_error():
         for number, stored in _stored_frames(source, limits, windows, enough):
-            frame = as_seen(stored)
-            yield number, frame if keep_alpha else flatten(frame)
-
-
-def flatten(frame: Image.Image) -> Image.Image:
-    """Composite an RGBA frame on mid-grey. An RGB frame is returned as it is."""
-    if frame.mode == "RGB":
-        return frame
-    backdrop = Image.new("RGB", frame.size, _MID_GREY)
-    backdrop.paste(frame, mask=frame)
-    return backdrop
+            yield Frame(as_seen(stored), number)
 
 
 def _stored_frames(

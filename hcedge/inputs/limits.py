@@ -37,9 +37,11 @@ class Limits:
         for name, amount in amounts.items():
             if amount > (limit := getattr(self, name)):
                 what = name.replace("_", " ")
-                raise InputError(
-                    f"{amount:.10g} {what} is past the limit of {limit:g} (raise the limit {name} to allow it)"
+                fault, remedy = (
+                    f"{amount:.10g} {what} is past the limit of {limit:g}",
+                    f"Raise the limit {name} to allow it",
                 )
+                raise InputError(fault, code="past_limit", remedy=remedy)
 
     def check_size(self, width: int, height: int) -> None:
         """Refuse a frame that is empty or too large."""

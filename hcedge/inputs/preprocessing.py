@@ -1,5 +1,7 @@
 """Turning a meme into the towers' inputs. Training, the reference and the runtime all use this one path."""
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,19 +16,20 @@ from hcedge.backends import Backend
 from hcedge.bundle.index import Bundle, Variant
 from hcedge.bundle.ocr import OcrSettings
 from hcedge.bundle.settings import Preprocessing
-from hcedge.errors import HcedgeError, InferenceError, InputError
+from hcedge.errors import HcedgeError, InferenceError, InputError, UnreadTextError
 from hcedge.inputs import images, ocr, resizing, tokens
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.views import Box, find_views
+from hcedge.inputs.pictures import Box
 
 OVERSAMPLING = 2  # Reduced decoding leaves at least this many pixels for each of the tower's, along each side.
 _LEAST_OVERSAMPLING = 1.5  # If it leaves fewer for a picture inside the frame, the file is decoded again in full.
 
 
 @dataclass(frozen=True)
-class Views:
-    """One meme as the towers see it. Each pair of a picture and a caption window is a view."""
+class PreparedMeme:
+    """One meme as the towers take it. The head scores each view, which is one picture with one caption window."""
 
     pixels: Pixels  # [pictures, size, size, 3]
     frame_numbers: list[int]
@@ -35,6 +38,12 @@ class Views:
     ocr_text: str | None = None
     caption: str = ""
     """The caption as it was given or read, before cleaning."""
+    unread: UnreadTextError | None = None
+    """Why OCR could not read the lettering. The caption is then empty, so only a flag can be believed."""
+    skipped_scenes: int = 0
+    """How many scenes of a clip were left out to keep within the limits."""
+    source: ImageSource | None = field(default=None, repr=False, compare=False)
+    """The image as the caller gave it. Only a meme that has been through a predictor's queue has this."""
 
 
 @dataclass(frozen=True)
@@ -87,50 +96,57 @@ class Preprocessor:
         self,
         image: ImageSource,
         caption: str | None,
+        further_captions: Sequence[str] = (),
         *,
         on_windows: Callable[[list[Tokens]], object] = lambda _: None,
         on_pictures: Callable[[list[Pixels]], object] = lambda _: None,
-    ) -> Views:
+    ) -> PreparedMeme:
         """Decode the image once, and read the caption from it if that is None. An empty caption is not missing.
 
-        The callbacks let a caller start one tower early. A given caption's windows go to `on_windows` before the image
-        is decoded. Without a caption, each frame's pictures go to `on_pictures` before OCR reads that frame.
+        Each callback gets a tower's input as soon as it is ready: `on_windows` once, and `on_pictures` for each frame.
+        A given caption is ready before the image is decoded, and a frame's pictures before OCR reads that frame.
         """
+        further = [window for text in further_captions for window in self.windows(text)]
         if caption is not None:
-            on_windows(windows := self.windows(caption))
+            on_windows(windows := self.windows(caption) + further)
             numbers, pixels = self.frames(image, len(windows))
-            return Views(pixels, numbers, windows, None, caption)
+            on_pictures(list(pixels))
+            return PreparedMeme(pixels, numbers, windows, None, caption)
         pictures: list[tuple[int, Pixels]] = []
 
-        def frames() -> Iterator[Image.Image]:
-            for number, frame in images.frames(image, self.limits, keep_alpha=True):
-                flat = images.flatten(frame)
-                on_pictures(squashed := self._squash(flat, self._boxes(number, flat)))
-                pictures.extend((number, picture) for picture in squashed)
+        def frames() -> Iterator[Frame]:
+            for frame in images.frames(image, self.limits):
+                on_pictures(squashed := self._squash(frame, self._boxes(frame)))
+                pictures.extend((frame.number, picture) for picture in squashed)
                 yield frame
 
+        unread, remaining = None, frames()
         with _blamed_on_the_meme():
-            caption = self._read(frames())
-        windows = self.windows(caption)
+            try:
+                text = self._read(remaining)
+            except UnreadTextError as error:
+                text, unread = None, copy.copy(error)  # The original's traceback holds the decoded frames.
+                deque(remaining, maxlen=0)
+        on_windows(windows := self.windows(text or "") + further)
         numbers, pixels = self._stack(pictures, len(windows))
-        return Views(pixels, numbers, windows, caption, caption)
+        return PreparedMeme(pixels, numbers, windows, text, text or "", unread)
 
     def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
         """Return the frame number and the pixels of each picture to score."""
         size, pictures = self.settings.image_size, list[tuple[int, Pixels]]()
         enough = OVERSAMPLING * size if self.reduced_decoding else None
         with _blamed_on_the_meme():
-            for number, frame in images.frames(image, self.limits, windows, enough):
-                boxes = self._boxes(number, frame)
+            for frame in images.frames(image, self.limits, windows, enough):
+                boxes = self._boxes(frame)
                 smallest = min(min(box.width, box.height) for box in boxes)
-                if enough and frame.info.get("reduced") and smallest < _LEAST_OVERSAMPLING * size:
+                if enough and frame.image.info.get("reduced") and smallest < _LEAST_OVERSAMPLING * size:
                     return replace(self, reduced_decoding=False).frames(image, windows)
-                pictures += [(number, picture) for picture in self._squash(frame, boxes)]
+                pictures += [(frame.number, picture) for picture in self._squash(frame, boxes)]
             return self._stack(pictures, windows)
 
     def read_caption(self, image: ImageSource) -> str:
         with _blamed_on_the_meme():
-            return self._read(frame for _, frame in images.frames(image, self.limits, keep_alpha=True))
+            return self._read(images.frames(image, self.limits))
 
     def windows(self, caption: str) -> list[Tokens]:
         if not isinstance(caption, str):
@@ -139,15 +155,15 @@ class Preprocessor:
         with _blamed_on_the_meme():
             return tokens.caption_windows(caption, self.tokenizer, self.settings)
 
-    def _boxes(self, number: int, frame: Image.Image) -> list[Box]:
+    def _boxes(self, frame: Frame) -> list[Box]:
         """Choose the parts of a frame to score. An animation's later frames keep only the picture and the whole."""
         if not self.settings.find_views:
-            return [Box(0, 0, *frame.size)]
-        boxes = find_views(frame)
-        return list(dict.fromkeys([boxes[0], max(boxes, key=lambda box: box.area)])) if number else boxes
+            return [Box(0, 0, *frame.flat.size)]
+        boxes = frame.pictures
+        return list(dict.fromkeys([boxes[0], max(boxes, key=lambda box: box.area)])) if frame.number else boxes
 
-    def _squash(self, frame: Image.Image, boxes: Sequence[Box]) -> list[Pixels]:
-        parts = (frame if box == (0, 0, *frame.size) else frame.crop(box) for box in boxes)
+    def _squash(self, frame: Frame, boxes: Sequence[Box]) -> list[Pixels]:
+        parts = (frame.flat if box == (0, 0, *frame.flat.size) else frame.flat.crop(box) for box in boxes)
         if first := self.settings.first_size:
             parts = (part.resize((first, first), Image.Resampling.BICUBIC) for part in parts)
         return [resizing.squash(part, self.settings.image_size, fast=self.fast_resize) for part in parts]
@@ -156,7 +172,7 @@ class Preprocessor:
         self.limits.check(views=len(pictures) * windows)
         return [number for number, _ in pictures], np.stack([picture for _, picture in pictures])
 
-    def _read(self, frames: Iterable[Image.Image]) -> str:
+    def _read(self, frames: Iterable[Frame]) -> str:
         if self.bundled_ocr is None:
             return ocr.full_precision_reader(self.threads, self.ocr_scripts).read(frames, self.limits)
         if self.backend is None:

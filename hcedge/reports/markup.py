@@ -77,7 +77,7 @@ def page(title: str, *body: Element) -> str:
 
 def _thumbnail(meme: Meme, limits: Limits) -> list[Element]:
     with suppress(InputError):
-        picture, data = next(images.frames(meme.image, limits))[1].copy(), io.BytesIO()
+        picture, data = next(images.frames(meme.image, limits)).flat.copy(), io.BytesIO()
         picture.thumbnail(_THUMBNAIL)
         picture.info.clear()
         picture.save(data, "JPEG", quality=_THUMBNAIL_QUALITY)

@@ -9,7 +9,7 @@ from msgspec import inspect
 from hcedge.bundle.settings import Output
 from hcedge.errors import needs_extra
 from hcedge.host.files import whole_file
-from hcedge.inference.prediction import Prediction, field_names
+from hcedge.inference.prediction import FAILURE_FIELDS, Prediction, field_names
 from hcedge.results.rows import Row
 
 with needs_extra("ray", "Parquet"):
@@ -30,10 +30,12 @@ def prediction_type(outputs: Sequence[Output]) -> pa.StructType:
                 return pa.struct({output.name: convert(kind.value_type) for output in outputs})
             case inspect.DataclassType():
                 return pa.struct({field.name: convert(field.type) for field in kind.fields})
-        return {inspect.FloatType: pa.float64(), inspect.IntType: pa.int64()}.get(type(kind), pa.string())
+        plain = {inspect.FloatType: pa.float64(), inspect.IntType: pa.int64(), inspect.BoolType: pa.bool_()}
+        return plain.get(type(kind), pa.string())
 
     fields = convert(inspect.type_info(Prediction))
-    return pa.struct([*map(fields.field, field_names(len(outputs))), ("error", pa.string())])
+    failure = [(name, convert(inspect.type_info(kind))) for name, kind in FAILURE_FIELDS.items()]
+    return pa.struct([*map(fields.field, field_names(len(outputs))), *failure])
 
 
 def as_unicode(row: Row) -> Row:

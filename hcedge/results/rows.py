@@ -10,7 +10,7 @@ from typing import Any, Protocol, TextIO
 
 from hcedge.bundle.settings import Output
 from hcedge.host.progress import printable, write_line
-from hcedge.inference.prediction import Match, field_names
+from hcedge.inference.prediction import FAILURE_FIELDS, Match, field_names
 from hcedge.inference.predictor import Predictor
 from hcedge.inference.score_table import infer_memes
 from hcedge.manifests import Meme
@@ -50,7 +50,8 @@ class Csv:
     def __init__(self, outputs: Sequence[Output]) -> None:
         per_output = [f"score.{output.name}" for output in outputs] if len(outputs) > 1 else []
         nested = {"match": [f"match.{field.name}" for field in fields(Match)]}
-        self._columns = ["id", *(column for name in field_names(1) for column in nested.get(name, [name])), "error"]
+        self._columns = ["id", *(column for name in field_names(1) for column in nested.get(name, [name]))]
+        self._columns += FAILURE_FIELDS
         self._columns[3:3] = per_output  # They follow the id, the score and the label.
         self.header = self.line(dict(zip(self._columns, self._columns, strict=True)))
 

@@ -77,12 +77,12 @@ def load_sample(memes: Sequence[Meme], preprocessor: Preprocessor, failures: lis
     pixels, windows = [], []
     for meme in progress(memes[:_CALIBRATION_ROWS], "Decoding"):
         try:
-            views = preprocessor.prepare(meme.image, meme.caption)
+            prepared = preprocessor.prepare(meme.image, meme.caption)
         except InputError as error:
             failures.append(Failure(meme.id, str(error)))
         else:
-            pixels.append(views.pixels[0])
-            windows.append(views.windows[0])
+            pixels.append(prepared.pixels[0])
+            windows.append(prepared.windows[0])
     if not pixels:
         raise ManifestError(f"no meme for calibration could be decoded. The last: {failures[-1].error}")
     return Sample(np.stack(pixels), windows)

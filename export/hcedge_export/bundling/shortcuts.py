@@ -43,7 +43,7 @@ class LargeCopies:
 
 def _enlarge(meme: Meme, preprocessor: Preprocessor, scale: float) -> bytes:
     """The one pixel more gives an odd side, which a decoder that halves the image must round."""
-    frame = next(images.frames(meme.image, preprocessor.limits))[1].convert("RGB")
+    frame = next(images.frames(meme.image, preprocessor.limits)).flat.convert("RGB")
     side, data = round(scale * preprocessor.settings.image_size) + 1, io.BytesIO()
     size = (max(side, min(round(side * a / b), 2 * side)) for a, b in (frame.size, frame.size[::-1]))
     frame.resize((next(size), next(size)), Image.Resampling.LANCZOS).save(data, "JPEG", quality=_JPEG_QUALITY)

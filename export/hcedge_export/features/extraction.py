@@ -22,8 +22,8 @@ from hcedge.host.progress import log, progress
 from hcedge.inference.score_table import Failure
 from hcedge.inference.towers import Features, encode_frames, encode_windows
 from hcedge.inputs import images, ocr
+from hcedge.inputs.pictures import PICTURES_VERSION
 from hcedge.inputs.preprocessing import Preprocessor
-from hcedge.inputs.views import VIEWS_VERSION
 from hcedge.manifests import Meme
 from hcedge_export.errors import ModelError
 from hcedge_export.features.cache import FeatureCache
@@ -156,7 +156,7 @@ class _Extractor:
     def _keys(self, meme: ReadMeme) -> tuple[str, str]:
         """Return the cache keys of the image and of the caption. The caption's tokens cover all of its cleaning."""
         settings = self.preprocessor.settings
-        views = VIEWS_VERSION if settings.find_views else None
+        views = PICTURES_VERSION if settings.find_views else None
         image = (meme.content.image, _decoding(self.preprocessor), views, settings.first_size)
         return _digest((self.backbone.fingerprint, image)), _digest((self.backbone.fingerprint, meme.windows))
 

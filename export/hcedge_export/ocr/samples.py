@@ -38,7 +38,7 @@ def collect_samples(memes: Iterable[images.ImageSource], threads: int | None) ->
 
     for image in (*map(drawn_page, range(_DRAWN_PAGES)), *islice(memes, _MEMES)):
         with suppress(InputError):
-            replace(reader, run=recording).read((frame for _, frame in images.frames(image, limits)), limits)
+            replace(reader, run=recording).read(images.frames(image, limits), limits)
     return {graph: random.Random(0).sample(found, min(len(found), _MOST_SAMPLES)) for graph, found in seen.items()}
 
 

@@ -67,7 +67,7 @@ class _Slot:
     downloaded: Any
     run: _Run | None = None
 
-    def views(self, shapes: Shapes) -> dict[str, Array]:
+    def arrays(self, shapes: Shapes) -> dict[str, Array]:
         return {name: self.pinned[name][: math.prod(shape)].reshape(shape) for name, shape in shapes.items()}
 
 
@@ -103,7 +103,7 @@ class Runner:
             self._slots.rotate()
             slot, run = self._slots[0], _Run(batch.shapes, self._signature.output_shapes(batch.shapes))
             self._finish(slot)
-            batch.write(slot.views(run.inputs))
+            batch.write(slot.arrays(run.inputs))
             if self._thread:
                 self._thread.call(partial(self._queue, slot, run))
             else:
@@ -144,7 +144,7 @@ class Runner:
             run.queued.set_result(None)
 
     def _enqueue(self, slot: _Slot, run: _Run) -> None:
-        gpu, inputs = self._gpu, slot.views(run.inputs)
+        gpu, inputs = self._gpu, slot.arrays(run.inputs)
         for name, pinned in inputs.items():
             gpu.upload(slot.staging[name], pinned, self._upload)
         gpu.record(slot.uploaded, self._upload)
@@ -154,7 +154,7 @@ class Runner:
         if (key := tuple(run.inputs.values())) not in self._launches:
             self._launches[key] = self._program.prepare({**run.inputs, **run.outputs}, self._addresses)
         self._launches[key]()
-        for name, pinned in slot.views(run.outputs).items():
+        for name, pinned in slot.arrays(run.outputs).items():
             gpu.download(pinned, self._addresses[name], self._compute)
         gpu.record(slot.downloaded, self._compute)
 
@@ -172,7 +172,7 @@ class Runner:
         if error:
             run.result.set_exception(error)
         else:
-            run.result.set_result({name: pinned.copy() for name, pinned in slot.views(run.outputs).items()})
+            run.result.set_result({name: pinned.copy() for name, pinned in slot.arrays(run.outputs).items()})
 
 
 class _Thread:

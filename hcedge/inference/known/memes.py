@@ -19,7 +19,7 @@ from hcedge.inference.known.signature import Caption, Signature, directions, ske
 from hcedge.inference.prediction import Match
 from hcedge.inference.towers import Features
 from hcedge.inputs import captions
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 if TYPE_CHECKING:
     from hcedge.inference.known.index import Index
@@ -38,7 +38,7 @@ class Decision:
 
     label: int
     """1 blocks the meme and 0 allows it."""
-    views: Views
+    meme: PreparedMeme
     features: Features
     id: str | int | None = None
     """The name that matches report and that `forget` takes. By default it is derived from the meme."""
@@ -95,7 +95,7 @@ class KnownMemes:
                 record.add(entry, self._index.code(entry.signature))
         return [entry.id for entry in entries]
 
-    def match(self, memes: Sequence[Views], features: Sequence[Features]) -> list[Match | None]:
+    def match(self, memes: Sequence[PreparedMeme], features: Sequence[Features]) -> list[Match | None]:
         """For each meme, return the last decision that applies to it."""
         signatures = list(map(signature_of, memes, features))
         with transaction(self.path) as record:
@@ -104,9 +104,9 @@ class KnownMemes:
             common = self._space.common
         return [_last_match(*meme, common) for meme in zip(memes, signatures, shortlists, strict=True)]
 
-    def nearest(self, views: Views, features: Features, count: int) -> list[Neighbour]:
+    def nearest(self, meme: PreparedMeme, features: Features, count: int) -> list[Neighbour]:
         """Return the known memes that are most like this one in picture and words, whether they match or not."""
-        signature = signature_of(views, features)
+        signature = signature_of(meme, features)
         with transaction(self.path) as record:
             self._catch_up(record)
             entries, common = self._shortlist(record, signature), self._space.common
@@ -161,8 +161,8 @@ def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) 
         return [name for name in names if record.remove(name)]
 
 
-def signature_of(views: Views, features: Features) -> Signature:
-    caption = Caption(captions.clean(views.caption, repair=True), read=views.ocr_text is not None)
+def signature_of(meme: PreparedMeme, features: Features) -> Signature:
+    caption = Caption(captions.clean(meme.caption, repair=True), read=meme.ocr_text is not None)
     return Signature(unit_length(features.image), caption)
 
 
@@ -171,13 +171,13 @@ def _entry(decision: Decision) -> Entry:
 
     A later view may be a whole screenshot, which resembles every other screenshot of the same app.
     """
-    whole = signature_of(decision.views, decision.features)
-    _, firsts = np.unique(decision.views.frame_numbers, return_index=True)
+    whole = signature_of(decision.meme, decision.features)
+    _, firsts = np.unique(decision.meme.frame_numbers, return_index=True)
     signature = Signature(whole.features[firsts], whole.caption)
     name = _default_id(signature) if decision.id is None else _id_text(decision.id)
     if decision.label == _BLOCKED:
         return Entry(name, _BLOCKED, signature)
-    return Entry(name, _ALLOWED, signature, sketch(np.concatenate([decision.views.pixels, *decision.other_decodings])))
+    return Entry(name, _ALLOWED, signature, sketch(np.concatenate([decision.meme.pixels, *decision.other_decodings])))
 
 
 def _similarities(signature: Signature, entries: Sequence[Entry], common: Floats) -> list[float]:
@@ -190,8 +190,8 @@ def _similarities(signature: Signature, entries: Sequence[Entry], common: Floats
     return list(np.maximum.reduceat(cosines, starts).clip(-1, 1).tolist())
 
 
-def _last_match(views: Views, signature: Signature, entries: Sequence[Entry], common: Floats) -> Match | None:
-    pixels = cache(lambda: sketch(views.pixels))
+def _last_match(meme: PreparedMeme, signature: Signature, entries: Sequence[Entry], common: Floats) -> Match | None:
+    pixels = cache(lambda: sketch(meme.pixels))
     for entry, similarity in zip(entries, _similarities(signature, entries, common), strict=True):
         known = entry.signature.caption
         if entry.sketch is None:

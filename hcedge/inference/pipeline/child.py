@@ -17,7 +17,7 @@ from hcedge.bundle.graphs import Signature
 from hcedge.inference.memes import prepare
 from hcedge.inference.pipeline.slots import Slots, map_slots
 from hcedge.inputs.images import ImageSource
-from hcedge.inputs.preprocessing import Preprocessor, Views
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 Task = tuple[ImageSource | int, str | None, int | None]
 """An image, its caption, and the slot for its pictures if one was free. A number is the size of a file in that slot."""
@@ -53,7 +53,7 @@ def _answer(
         )
     except Exception as error:
         return error
-    if slot is None or not isinstance(found, Views) or (count := len(found.pixels)) > len(pixels[slot]):
+    if slot is None or not isinstance(found, PreparedMeme) or (count := len(found.pixels)) > len(pixels[slot]):
         return found
     pixels[slot, :count] = found.pixels
     return vars(found) | {"pixels": count}

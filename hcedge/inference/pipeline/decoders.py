@@ -17,7 +17,7 @@ from hcedge.inference.memes import Meme, Pair, Prepared, detach
 from hcedge.inference.pipeline import child
 from hcedge.inference.pipeline.slots import Slots
 from hcedge.inference.prediction import FailedPrediction
-from hcedge.inputs.preprocessing import Preprocessor, Views
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {child.__name__} import serve; serve(int(sys.argv[1]))"
 ENVIRONMENT = {
@@ -47,13 +47,13 @@ class Decoders:
         self._closed = False
 
     def prepare(self, memes: Sequence[Meme]) -> list[Answer]:
-        """Prepare the memes. If the pool has slots, the pixels of each `Views` are valid until it is released."""
+        """Prepare the memes. If the pool has slots, their pixels are valid until they are released."""
         detached = [self._detach(meme) for meme in memes]
         pairs = [meme for meme in detached if isinstance(meme, tuple)]
         answers = iter(self._prepare_in_slots(pairs) if pairs else ())
         return [next(answers) if isinstance(meme, tuple) else meme for meme in detached]
 
-    def release(self, views: Views) -> None:
+    def release(self, views: PreparedMeme) -> None:
         self._slots.give_back(self._slot_of.pop(id(views), None))
 
     def warm_up(self, count: int) -> None:
@@ -79,7 +79,7 @@ class Decoders:
         try:
             answers = self._prepare_or_retry(list(zip(pairs, slots, strict=True)))
             for row, answer in enumerate(answers):
-                if isinstance(answer, Views) and slots[row] is not None:
+                if isinstance(answer, PreparedMeme) and slots[row] is not None:
                     self._slot_of[id(answer)], slots[row] = slots[row], None
             return answers
         finally:
@@ -162,7 +162,7 @@ class _Decoder:
         for row, (answer, (_, slot)) in enumerate(zip(answers, tasks, strict=True)):
             if isinstance(answer, dict):
                 answer["pixels"] = self._slots.pixels[slot, : answer["pixels"]]
-                answers[row] = Views(**answer)
+                answers[row] = PreparedMeme(**answer)
         return answers
 
     def _task(self, pair: Pair, slot: int | None) -> child.Task:

@@ -11,7 +11,7 @@ from hcedge.inference.jobs import Inference, Job, JobQueue
 from hcedge.inference.memes import BYTES_PER_BATCH, Meme, held_bytes
 from hcedge.inference.pipeline.decoders import Decoders
 from hcedge.inference.prediction import FailedPrediction
-from hcedge.inputs.preprocessing import Preprocessor, Views
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 Steps = Generator[None, None, list[Inference]]
 """Scoring one batch, with a pause wherever the thread would wait for the device."""
@@ -30,7 +30,9 @@ def capacity(decoders: int, max_batch: int) -> int:
 class Pipeline:
     """Decodes and scores the jobs that are put in. Threads and decoders start when there is first work for them."""
 
-    def __init__(self, preprocessor: Preprocessor, backend: Backend, score: Callable[[list[Views]], Steps]) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, backend: Backend, score: Callable[[list[PreparedMeme]], Steps]
+    ) -> None:
         decoders, max_batch = backend.workers, backend.max_batch or 1
         self._count, self._score_views = decoders, score
         self._capacity = capacity(decoders, max_batch)
@@ -80,10 +82,10 @@ class Pipeline:
                 job.future.set_result(Inference(answer))
             else:
                 job.meme = answer
-        self._device.put([job for job in jobs if isinstance(job.meme, Views)])
+        self._device.put([job for job in jobs if isinstance(job.meme, PreparedMeme)])
 
     def _score(self, jobs: list[Job]) -> Iterator[None]:
-        memes = [cast(Views, job.meme) for job in jobs]
+        memes = [cast(PreparedMeme, job.meme) for job in jobs]
         try:
             inferences = yield from self._score_views(memes)
         finally:

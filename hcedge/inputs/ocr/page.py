@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from hcedge.arrays import Pixels
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.ocr.boxes import Box
-from hcedge.inputs.views import find_views
 
 # hcedge spreads memes over the cores itself. OpenCV's own pool would ignore `threads`, and does not survive a fork.
 cv2.setNumThreads(0)
@@ -24,11 +24,11 @@ _WARP_SIDE = 32_000  # warpAffine addresses pixels with 16 bits, so it is given 
 class Page:
     """The frame, with copies at half, a quarter and so on of its size, which are made on first use."""
 
-    def __init__(self, frame: Image.Image) -> None:
-        self.width, self.height = frame.size
-        opaque = _on_backdrop(frame) if frame.mode == "RGBA" else frame
-        views = (Box.upright(view.left, view.top, view.width, view.height) for view in find_views(opaque))
-        self.pictures = sorted(views, key=lambda box: -box.area)
+    def __init__(self, frame: Frame) -> None:
+        self.width, self.height = frame.image.size
+        opaque = _on_backdrop(frame.image) if frame.image.mode == "RGBA" else frame.image
+        boxes = (Box.upright(box.left, box.top, box.width, box.height) for box in frame.pictures)
+        self.pictures = sorted(boxes, key=lambda box: -box.area)
         """The frame without its plain margins, and then any pictures or panels inside it."""
         pixels = np.frombuffer(opaque.tobytes("raw", "BGR"), np.uint8)  # PP-OCR was trained on BGR
         self._levels: list[Pixels] = [pixels.reshape(self.height, self.width, 3)]

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from PIL import Image
-
 from hcedge.arrays import Floats, Pixels
 from hcedge.backends import Backend
 from hcedge.backends.batching import run_rows
 from hcedge.bundle.ocr import DETECTOR, OcrSettings, Script
 from hcedge.errors import InputError, MissingExtraError, needs_extra
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr.networks import INPUT, OUTPUT, RunGraph, in_steps
 from hcedge.inputs.ocr.stock import ScriptModel, StockNetworks
@@ -26,8 +25,8 @@ class CaptionReader:
     scripts: tuple[Script, ...]
     tesseract_model: Callable[[Script], bytes]
 
-    def read(self, frames: Iterable[Image.Image], limits: Limits) -> str:
-        """Return the text of these upright RGB or RGBA frames in reading order, or "" if they have none.
+    def read(self, frames: Iterable[Frame], limits: Limits) -> str:
+        """Return the text of these frames in reading order, or "" if they have none.
 
         Raises:
             UnreadTextError: Most of the lettering cannot be read.
@@ -39,7 +38,8 @@ class CaptionReader:
 
             return read_frames(frames, limits, self.run, recognisers_for(self.run, self.scripts, self.tesseract_model))
         except MissingExtraError as error:
-            raise InputError(f'the meme has no caption. Give its text, or "" if it has none: {error}') from error
+            remedy = f'Give its text, or "" if it has none: {error}'
+            raise InputError("the meme has no caption", code="no_caption", remedy=remedy) from error
 
 
 def bundled_reader(backend: Backend, settings: OcrSettings, read_file: Callable[[str], bytes]) -> CaptionReader:

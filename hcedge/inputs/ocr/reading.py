@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
-from PIL import Image
 
 from hcedge.bundle.ocr import RECOGNISER, Script
 from hcedge.errors import UnreadTextError
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr.boxes import Box, reading_order, shares_inside
 from hcedge.inputs.ocr.detection import find_lines
@@ -44,7 +44,7 @@ def recognisers_for(
     return [PpOcrRecogniser(run, RECOGNISER, LINE_HEIGHT), *further]
 
 
-def read_frames(frames: Iterable[Image.Image], limits: Limits, run: RunGraph, recognisers: Sequence[Recogniser]) -> str:
+def read_frames(frames: Iterable[Frame], limits: Limits, run: RunGraph, recognisers: Sequence[Recogniser]) -> str:
     """The frames' text, one line after another. A line that stays on screen is taken once."""
     caption: list[str] = []
     characters, read, unread = 0.0, 0.0, 0.0
@@ -67,8 +67,9 @@ def read_frames(frames: Iterable[Image.Image], limits: Limits, run: RunGraph, re
         caption += [text for text in _in_order(lines) if text not in seen]
     if unread > read:
         raise UnreadTextError(
-            "the image has text that OCR cannot read. Give the caption yourself or, if the text is in another script, "
-            "add a recogniser for it with `hcedge export --ocr-script`"
+            "the image has text that OCR cannot read",
+            remedy="Give the caption yourself or, if the text is in another script, "
+            "add a recogniser for it with `hcedge export --ocr-script`",
         )
     return "\n".join(caption)
 

@@ -29,7 +29,7 @@ def test_predict_goes_on_past_a_bad_row(cli, bundle, memes, reference_scores, wr
     manifest = write_manifest([memes[0], replace(memes[1], image="gone.png"), memes[2]])
     rows = rows_of(cli("predict", bundle, manifest, *FP32, status=1).stdout)
     assert [row["id"] for row in rows] == [meme.id for meme in memes[:3]]
-    assert set(rows[1]) == {"id", "error"}
+    assert set(rows[1]) == {"id", "error", "code"}
     assert rows[2]["score"] == pytest.approx(reference_scores[2], abs=1e-4)
 
 

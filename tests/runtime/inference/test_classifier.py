@@ -79,7 +79,7 @@ def test_a_bad_meme_is_its_own_error_and_never_benign(fp32, memes):
     first, bad, last = fp32.predict_many([good, (b"junk", "tea"), good])
     assert first.score == last.score == pytest.approx(fp32.predict(*good).score, abs=1e-6)
     assert "not a readable image" in bad.error
-    assert bad.to_dict() == {"error": bad.error}
+    assert bad.to_dict() == {"error": bad.error, "code": "bad_image"}
     for attribute in ("score", "label", "scores", "labels"):
         with pytest.raises(InputError, match="not scored"):
             getattr(bad, attribute)

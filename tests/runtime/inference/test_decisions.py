@@ -10,7 +10,7 @@ from hcedge import Classifier, InferenceError, InputError, Limits, Match
 from hcedge.bundle.index import Bundle
 from hcedge.bundle.settings import Output
 from hcedge.inference.decisions import Decider, bundle_identity, threshold_note, with_threshold
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -103,6 +103,6 @@ def test_a_number_sets_every_main_output_and_a_mapping_sets_those_that_it_names(
 def test_several_labels_take_their_highest_views_and_an_allowance_clears_them(match, label, labels):
     decider = Decider(OUTPUTS, "model", SimpleNamespace(match=lambda memes, features: [match]))
     scores = np.array([[0.1, 0.2, 0.9], [0.4, 0.1, 0], [0.1, 0.7, 0], [0, 0, 0]])
-    (result,) = decider.decide([Views(None, [0, 5], [[1], [2]])], [None], [scores])
+    (result,) = decider.decide([PreparedMeme(None, [0, 5], [[1], [2]])], [None], [scores])
     assert (result.score, result.frame, result.window, list(result.scores.values())) == (0.7, 5, 0, [0.4, 0.7, 0.9])
     assert (result.match, result.label, list(result.labels.values())) == (match, label, labels)

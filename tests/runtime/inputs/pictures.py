@@ -20,7 +20,7 @@ def encoded(image, kind="PNG", **options):
 
 
 def seen(source, **limits):
-    return {number: np.array(frame) for number, frame in images.frames(source, Limits(**limits))}
+    return {frame.number: np.array(frame.flat) for frame in images.frames(source, Limits(**limits))}
 
 
 def chunk(name, body, damaged=False):

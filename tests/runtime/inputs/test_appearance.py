@@ -62,8 +62,8 @@ def test_an_orientation_that_browsers_ignore_is_ignored(name):
 @pytest.mark.parametrize("data", [encoded(PICTURE, "JPEG", exif=EXIF), *(data for _, data in STALE.values())], ids=len)
 def test_no_later_step_can_turn_a_frame_again(data):
     for source in (data, Image.open(io.BytesIO(data))):
-        for _, frame in images.frames(source, Limits()):
-            assert ImageOps.exif_transpose(frame).size == frame.size
+        for frame in images.frames(source, Limits()):
+            assert ImageOps.exif_transpose(frame.image).size == frame.image.size
 
 
 def test_a_callers_image_keeps_its_metadata():

@@ -83,8 +83,8 @@ def test_every_mode_and_size_becomes_the_towers_square(mode, width, height, rand
     size = len(Image.new(mode, (width, height)).tobytes())
     image = Image.frombytes(mode, (width, height), np.random.default_rng(random.getrandbits(32)).bytes(size))
     before = image.tobytes()
-    ((_, frame),) = images.frames(image, Limits())
-    pixels = squash(frame, 16)
+    (frame,) = images.frames(image, Limits())
+    pixels = squash(frame.flat, 16)
     assert (pixels.shape, pixels.dtype, image.tobytes()) == ((16, 16, 3), np.uint8, before)
 
 
@@ -141,8 +141,8 @@ def test_grey_and_transparent_arrays_are_read_as_their_files_are():
     for array in (rgba, rgba[..., 0], rgba[..., 2:], rgba[::2, ::-1]):
         assert np.array_equal(seen(array)[0], seen(encoded(array))[0])
     assert np.array_equal(seen(rgba[..., :1])[0], np.repeat(rgba[..., :1], 3, axis=2))
-    ((_, frame),) = images.frames(encoded(rgba), Limits(), keep_alpha=True)
-    assert np.array_equal(frame, rgba)
+    (frame,) = images.frames(encoded(rgba), Limits())
+    assert np.array_equal(frame.image, rgba)
 
 
 @pytest.mark.parametrize("size", [(65_536, 1), (1, 65_536)])
@@ -172,8 +172,8 @@ def test_libheif_and_ffmpeg_are_loaded_only_for_their_own_files(tmp_path):
 def test_a_frame_says_whether_it_was_reduced(mode):
     image = Image.new(mode, (64, 64))
     for kind, enough, side in (("JPEG", 16, 16), ("JPEG", 33, 64), ("JPEG", None, 64), ("PNG", 16, 64)):
-        ((_, frame),) = images.frames(encoded(image, kind), Limits(), enough=enough)
-        assert (frame.width, frame.info["reduced"]) == (side, side < 64)
+        (frame,) = images.frames(encoded(image, kind), Limits(), enough=enough)
+        assert (frame.image.width, frame.image.info["reduced"]) == (side, side < 64)
 
 
 def test_a_pipe_is_refused_without_waiting(tmp_path):

@@ -42,9 +42,9 @@ def test_an_upload_with_no_caption_is_decoded_once(fp32, memes, monkeypatch):
     monkeypatch.setattr(
         images, "frames", lambda *arguments, **options: calls.append(None) or original(*arguments, **options)
     )
-    views = fp32.preprocessor.prepare(memes[0].image, None)
+    prepared = fp32.preprocessor.prepare(memes[0].image, None)
     assert len(calls) == 1
-    assert np.array_equal(views.pixels, fp32.preprocessor.frames(memes[0].image)[1])
+    assert np.array_equal(prepared.pixels, fp32.preprocessor.frames(memes[0].image)[1])
 
 
 def test_padding_changes_the_pixels_only_of_a_model_without_views(fp32):

@@ -55,7 +55,7 @@ def test_damaged_and_outdated_features_are_computed_again(model, memes, tmp_path
     np.testing.assert_array_equal(extract(), expected)
     assert "2 entries of the feature cache are damaged" in caplog.text
     assert not np.allclose(extract(find_views=False), expected)
-    for module, version in ((images, "DECODING_VERSION"), (extraction, "VIEWS_VERSION")):
+    for module, version in ((images, "DECODING_VERSION"), (extraction, "PICTURES_VERSION")):
         monkeypatch.setattr(module, version, -1)
         extract()
         assert "1 to compute" in caplog.text

@@ -39,13 +39,13 @@ def test_token_ids_equal_open_clips_on_real_captions(model, data):
 
 def test_features_are_open_clips_before_its_projections(tiny, model, memes):
     clip, _, transform = open_clip.create_model_and_transforms(f"local-dir:{tiny / 'clip'}", image_resize_mode="squash")
-    views = model.adjusted(find_views=False).preprocessor().prepare(memes[0].image, memes[0].caption)
+    prepared = model.adjusted(find_views=False).preprocessor().prepare(memes[0].image, memes[0].caption)
     towers = TorchBackend(model.backbone, None, best_device("cpu"))
     clip.eval().requires_grad_(False)
     image = clip.encode_image(transform(Image.open(memes[0].image))[None])
     text = clip.encode_text(OPEN_CLIP_TOKENIZER([memes[0].caption]))
-    np.testing.assert_allclose(encode_frames(towers, views.pixels) @ clip.visual.proj.numpy(), image, atol=1e-5)
-    np.testing.assert_allclose(encode_windows(towers, views.windows) @ clip.text_projection.numpy(), text, atol=1e-5)
+    np.testing.assert_allclose(encode_frames(towers, prepared.pixels) @ clip.visual.proj.numpy(), image, atol=1e-5)
+    np.testing.assert_allclose(encode_windows(towers, prepared.windows) @ clip.text_projection.numpy(), text, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["ViT-B-32", "ViT-B-16", "ViT-L-14", "ViT-L-14-336", "ViT-H-14", "ViT-bigG-14"])

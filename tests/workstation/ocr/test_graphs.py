@@ -8,6 +8,7 @@ from hcedge.backends.ort import CpuBackend
 from hcedge.backends.probes import probe_errors
 from hcedge.backends.trt.library import load_library
 from hcedge.bundle.ocr import DETECTOR, RECOGNISER
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import bundled_reader, full_precision_reader
 from hcedge_export.ocr import OcrExport
@@ -47,7 +48,7 @@ def lines_of_two_widths():
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "fp16"])
 def test_every_variant_reads_the_caption(export, graphs, precision):
-    assert reader_of(export, graphs[precision], bucketed=precision == "fp16").read([MEME], Limits()) == CAPTION
+    assert reader_of(export, graphs[precision], bucketed=precision == "fp16").read([Frame(MEME)], Limits()) == CAPTION
 
 
 def test_fp32_gives_the_published_models_outputs(export, graphs):

@@ -12,6 +12,7 @@ import yaml
 from hcedge.backends.ort import CpuBackend
 from hcedge.bundle.ocr import RECOGNISER, Script
 from hcedge.errors import InferenceError, UnreadTextError
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import bundled_reader, full_precision_reader, reader_version
 from hcedge.inputs.ocr.stock import listed_alphabet, stock_path
@@ -68,8 +69,8 @@ def test_a_named_pp_ocr_recogniser_reads_what_the_first_cannot(hub, hebrew_model
     bundled = bundled_reader(CpuBackend(export.write_graphs(tmp_path, "cpu", "fp32"), 1), export.settings, None)
     image = lettered(((20, 20), "fresh cake"))
     for reader in (bundled, full_precision_reader(1, export.scripts)):
-        assert reader.read([image], Limits()) == "fresh cake"
-        assert blind(reader).read([image], Limits()) == in_hebrew("fresh cake")[::-1]
+        assert reader.read([Frame(image)], Limits()) == "fresh cake"
+        assert blind(reader).read([Frame(image)], Limits()) == in_hebrew("fresh cake")[::-1]
     assert reader_version(export.scripts) != reader_version()
 
 
@@ -78,22 +79,22 @@ def test_tesseract_stands_in_for_a_recogniser_that_cannot_be_downloaded(lines):
     require_tesseract("rus", "ara")
     reader = full_precision_reader(1, find_scripts(["cyrillic", "ara"]))
     assert reader.scripts == (Script("rus", "tesseract"), Script("ara", "tesseract"))
-    assert reader.read([foreign(lines)], Limits()) == "\n".join(lines)
+    assert reader.read([Frame(foreign(lines))], Limits()) == "\n".join(lines)
 
 
 def test_the_wrong_script_reads_nothing():
     require_tesseract("rus")
     with pytest.raises(UnreadTextError):
-        full_precision_reader(1, find_scripts(["rus"])).read([foreign(ARABIC)], Limits())
+        full_precision_reader(1, find_scripts(["rus"])).read([Frame(foreign(ARABIC))], Limits())
 
 
 def test_only_unread_lines_need_tesseract(monkeypatch):
     require_tesseract("rus")
     reader = full_precision_reader(1, find_scripts(["rus"]))
     monkeypatch.setattr(shutil, "which", lambda name: None)
-    assert reader.read([lettered(((20, 20), "fresh cake"))], Limits()) == "fresh cake"
+    assert reader.read([Frame(lettered(((20, 20), "fresh cake")))], Limits()) == "fresh cake"
     with pytest.raises(InferenceError, match="apt install tesseract-ocr"):
-        reader.read([foreign(RUSSIAN)], Limits())
+        reader.read([Frame(foreign(RUSSIAN))], Limits())
 
 
 @pytest.mark.parametrize(("wanted", "message"), [("klingon", "no script 'klingon'"), ("gone.onnx", "no such file")])

@@ -23,7 +23,7 @@ from PIL import Image, ImageDraw
 from hcedge import InputError, KnownError, forget
 from hcedge.inference.known import Decision, KnownMemes, Space, snapshot
 from hcedge.inference.towers import Features
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 WIDTH = 256
 SPACE = Space("tiny", "a" * 64, np.eye(WIDTH, dtype=np.float32)[0])
@@ -37,7 +37,7 @@ def meme(seed, caption=CAPTION, cosine=1.0, read=False, pixels=None):
     features = np.array([[3, *(cosine * own + (1 - cosine**2) ** 0.5 * other)]], np.float32)
     if pixels is None:
         pixels = np.asarray(Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((224, 224)))
-    return Views(pixels[None], [0], [[0]], caption if read else None, caption), Features(features, features)
+    return PreparedMeme(pixels[None], [0], [[0]], caption if read else None, caption), Features(features, features)
 
 
 def decide(known, label, name, *arguments, **options):
@@ -45,8 +45,8 @@ def decide(known, label, name, *arguments, **options):
 
 
 def found(known, *arguments, **options):
-    views, features = meme(*arguments, **options)
-    (match,) = known.match([views], [features])
+    prepared, features = meme(*arguments, **options)
+    (match,) = known.match([prepared], [features])
     return match and match.id
 
 
@@ -169,8 +169,8 @@ def test_a_meme_is_found_among_many_on_its_template_and_many_with_its_words(know
     rng = np.random.default_rng(0)
     captions = [" ".join("".join(rng.choice(list("abcdefghij"), 5)) for _ in range(8)) for _ in range(300)]
     decide(known, 1, "tea", 0)
-    views, features = meme(0)
-    known.remember(Decision(1, replace(views, caption=caption), features) for caption in captions)
+    prepared, features = meme(0)
+    known.remember(Decision(1, replace(prepared, caption=caption), features) for caption in captions)
     known.remember(Decision(1, *meme(seed)) for seed in range(1, 300))
     assert found(known, 0, cosine=0.6) == known.nearest(*meme(0), 3)[0].id == "tea"
 
@@ -257,13 +257,13 @@ import itertools, sys
 import numpy as np
 from hcedge.inference.known import Decision, KnownMemes, Space
 from hcedge.inference.towers import Features
-from hcedge.inputs.preprocessing import Views
+from hcedge.inputs.preprocessing import PreparedMeme
 
 known = KnownMemes(sys.argv[1], Space("tiny", "a" * 64, np.ones(256)))
-views = Views(None, [0], [[0]], None, "tea")
+prepared = PreparedMeme(None, [0], [[0]], None, "tea")
 for number in itertools.count():
     rows = np.random.default_rng(number).normal(size=(20, 1, 256))
-    ids = known.remember(Decision(1, views, Features(row, row), f"{number}-{i}") for i, row in enumerate(rows))
+    ids = known.remember(Decision(1, prepared, Features(row, row), f"{number}-{i}") for i, row in enumerate(rows))
     print(*ids, flush=True)
 """
 

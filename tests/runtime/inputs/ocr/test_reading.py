@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from hcedge.bundle.ocr import DETECTOR, RECOGNISER
 from hcedge.errors import InputError, UnreadTextError
+from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import full_precision_reader
 from tests.lettering import ARABIC, RUSSIAN, foreign, lettered, plain
@@ -33,7 +34,7 @@ def read(calls):
         calls.extend([graph] * len(images))
         return reader.run(graph, images)
 
-    return lambda *frames, **limits: plain(replace(reader, run=run).read(frames, Limits(**limits)))
+    return lambda *frames, **limits: plain(replace(reader, run=run).read(map(Frame, frames), Limits(**limits)))
 
 
 def test_large_lettering_takes_one_pass_and_one_reading_of_each_line(read, calls):
@@ -130,7 +131,7 @@ def test_much_unread_text_is_not_read_again_and_again():
 
     page = lettered(((10, 10), "\n".join([" ".join(WORDS)] * 40)), size=(520, 1150), height=20)
     with pytest.raises(UnreadTextError):
-        replace(reader, run=run).read([page], Limits())
+        replace(reader, run=run).read([Frame(page)], Limits())
     assert 40 <= len(lines) <= 50
 
 

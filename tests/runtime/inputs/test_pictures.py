@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageOps
 
 from hcedge.evaluation.edits import EDITS
-from hcedge.inputs.views import MAX_VIEWS, find_views
+from hcedge.inputs.pictures import MAX_PICTURES, find_pictures
 
 MARGINS = st.integers(10, 600)
 COLOURS = st.tuples(*[st.integers(0, 255)] * 3)
@@ -30,13 +30,13 @@ def overlap(a, b):
 
 @given(st.integers(300, 700), st.integers(300, 700), st.integers(0, 1000))
 def test_an_ordinary_picture_is_one_whole_view(width, height, seed):
-    assert find_views(photo(width, height, seed)) == [(0, 0, width, height)]
+    assert find_pictures(photo(width, height, seed)) == [(0, 0, width, height)]
 
 
 def test_a_photo_under_a_caption_band_is_one_view():
     meme = ImageOps.expand(photo(500, 350), (0, 150, 0, 0), "white")
     ImageDraw.Draw(meme).text((10, 20), "When the kettle\ntakes its time", "black", font_size=48)
-    (view,) = find_views(meme)
+    (view,) = find_pictures(meme)
     assert view.top < 40
     assert view.bottom == meme.height
 
@@ -44,7 +44,7 @@ def test_a_photo_under_a_caption_band_is_one_view():
 @given(st.integers(200, 500), st.integers(200, 500), st.tuples(*[MARGINS] * 4), COLOURS)
 def test_padding_of_any_colour_is_trimmed_to_the_pixel(width, height, margins, colour):
     left, top = margins[:2]
-    assert find_views(ImageOps.expand(noise(width, height), margins, colour)) == [
+    assert find_pictures(ImageOps.expand(noise(width, height), margins, colour)) == [
         (left, top, left + width, top + height)
     ]
 
@@ -53,33 +53,33 @@ def test_padding_of_any_colour_is_trimmed_to_the_pixel(width, height, margins, c
 def test_a_padded_meme_with_its_own_margin_shows_the_same_pixels(edit):
     meme = ImageOps.expand(photo(300, 260), 20, "black")
     padded = EDITS[edit](meme)
-    assert padded.crop(find_views(padded)[0]) == meme.crop(find_views(meme)[0]) == photo(300, 260)
+    assert padded.crop(find_pictures(padded)[0]) == meme.crop(find_pictures(meme)[0]) == photo(300, 260)
 
 
 def test_padding_is_trimmed_after_jpeg_compression():
     file = io.BytesIO()
     ImageOps.expand(photo(400, 400), (0, 233), "white").save(file, "JPEG", quality=50)
-    assert overlap(find_views(Image.open(file))[0], (0, 233, 400, 633)) > 0.97
+    assert overlap(find_pictures(Image.open(file))[0], (0, 233, 400, 633)) > 0.97
 
 
 def test_a_mark_in_the_padding_does_not_hide_the_picture_and_stays_in_view():
     padded = ImageOps.expand(photo(400, 400), (0, 230), "white")
     ImageDraw.Draw(padded).rectangle((20, 20, 40, 40), "black")
-    assert find_views(padded) == [(0, 230, 400, 630), (0, 20, 400, 630)]
+    assert find_pictures(padded) == [(0, 230, 400, 630), (0, 20, 400, 630)]
 
 
 def test_coloured_stripes_are_not_margins():
     flag = Image.new("RGB", (300, 300), "yellow")
     flag.paste("red", (0, 0, 300, 100))
     flag.paste("blue", (0, 200, 300, 300))
-    assert find_views(flag) == [(0, 0, 300, 300)]
+    assert find_pictures(flag) == [(0, 0, 300, 300)]
 
 
 @pytest.mark.parametrize("edit", ["screenshot_light", "screenshot_dark"])
 @pytest.mark.parametrize("size", [(672, 672), (672, 380), (500, 900)])
 def test_a_screenshot_gives_its_picture_and_then_the_whole(edit, size):
     screen = EDITS[edit](photo(*size))
-    picture, whole = find_views(screen)
+    picture, whole = find_pictures(screen)
     assert screen.crop(picture) == photo(*size)
     assert whole.height > 0.9 * screen.height
 
@@ -94,13 +94,13 @@ def test_a_picture_is_found_on_a_card_on_a_desktop_page():
     for top in (150, 960):
         draw.text((640, top), "A line of the post", "black", font_size=24)
     page.paste(photo(560, 480), (670, 300))
-    assert find_views(page)[0] == (670, 300, 1230, 780)
+    assert find_pictures(page)[0] == (670, 300, 1230, 780)
 
 
 @given(st.integers(100, 200), st.floats(3.1, 30), st.booleans())
 def test_the_panels_of_a_strip_cover_all_of_it(short, aspect, tall):
     size = (short, int(short * aspect))[:: 1 if tall else -1]
-    whole, *panels = find_views(noise(*size))
+    whole, *panels = find_pictures(noise(*size))
     covered = np.zeros(size[::-1], bool)
     for panel in panels:
         covered[panel.top : panel.bottom, panel.left : panel.right] = True
@@ -118,9 +118,9 @@ def test_any_frame_gives_a_few_boxes_inside_it(width, height, background, rectan
     frame = Image.new("RGB", (width, height), background)
     for left, top, across, down, colour in rectangles:
         frame.paste(colour, (left, top, left + across, top + down))
-    views = find_views(frame)
-    assert 1 <= len(views) <= MAX_VIEWS
-    assert all(0 <= v.left < v.right <= width and 0 <= v.top < v.bottom <= height for v in views)
+    pictures = find_pictures(frame)
+    assert 1 <= len(pictures) <= MAX_PICTURES
+    assert all(0 <= v.left < v.right <= width and 0 <= v.top < v.bottom <= height for v in pictures)
 
 
 @pytest.mark.parametrize("edit", EDITS)

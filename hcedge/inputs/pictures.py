@@ -18,8 +18,8 @@ from PIL import Image
 from hcedge.arrays import Flags
 
 # Raise this whenever a change here moves any box, because cached training features are keyed by it.
-VIEWS_VERSION = 1
-MAX_VIEWS = 8
+PICTURES_VERSION = 1
+MAX_PICTURES = 8
 
 _Colours = NDArray[np.int16]  # [3, ...], with the channel first
 
@@ -67,7 +67,7 @@ class Box(NamedTuple):
         return self.width * self.height
 
 
-def find_views(frame: Image.Image) -> list[Box]:
+def find_pictures(frame: Image.Image) -> list[Box]:
     """Return the boxes to score in an RGB frame, with the most likely picture first.
 
     Pictures found inside the frame come first, from the innermost out. Next is the whole frame without its plain
@@ -77,14 +77,14 @@ def find_views(frame: Image.Image) -> list[Box]:
     if min(frame.size) < _MIN_SIDE_PIXELS:
         return [outer]
     grid = _trim(frame, outer)
-    views = [grid.box]
+    pictures = [grid.box]
     for _ in range(_NESTED_PICTURES):
         picture = _find_picture(grid, outer)
         if picture is None:
             break
         outer, grid = picture, _trim(frame, picture)
-        views.insert(0, grid.box)
-    return views + _panels(views[-1], MAX_VIEWS - len(views))
+        pictures.insert(0, grid.box)
+    return pictures + _panels(pictures[-1], MAX_PICTURES - len(pictures))
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ def _inside_margin(grid: _Grid) -> Box | None:
 def _find_picture(grid: _Grid, untrimmed: Box) -> Box | None:
     """Find the largest block of content on a flat background.
 
-    Many ordinary memes are a photograph beside text on white, and a second view would double their cost. So unless
+    Many ordinary memes are a photograph beside text on white, and a second picture would double their cost. So unless
     the frame has the shape of an upright phone, the block must be small, solid, and most of the frame's content.
     """
     for background in _common_colours(grid):
