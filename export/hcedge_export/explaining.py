@@ -50,7 +50,12 @@ def explain(
     limits: Limits | None = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> Explanation:
-    """Cluster the memes labelled hateful by their trigger vectors. Without labels, cluster the flagged ones."""
+    """Cluster the memes labelled hateful by their trigger vectors. Without labels, cluster the flagged ones.
+
+    A trigger vector marks the interactions that are both among the top and bottom 20% of the paper's D, and among the
+    top and bottom 10% of the meme's own interaction matrix. With align fusion that matrix is a diagonal. A cross head
+    of width 1024 takes about 1 MB of memory for each meme.
+    """
     model, manifest = load_model(model, assumptions), as_manifest(memes)
     head, outputs = model.head.eval(), main_outputs(model.outputs)
     if not (head.shape.is_cross or head.shape.fusion == "align"):

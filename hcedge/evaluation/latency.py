@@ -1,17 +1,17 @@
-"""Timing a bundle on this machine."""
+"""Timing a bundle on this machine, through the calls that its users make."""
 
 import io
-import itertools
 import multiprocessing
 import os
 import platform
 import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import msgspec
@@ -21,32 +21,24 @@ import psutil
 from PIL import Image, ImageDraw
 
 from hcedge.arrays import Floats
-from hcedge.backends import EngineOptions
 from hcedge.backends.devices import Request
 from hcedge.backends.survey import runnable
 from hcedge.bundle.index import Bundle
-from hcedge.errors import HcedgeError, InputError, ManifestError
+from hcedge.errors import HcedgeError, ManifestError
 from hcedge.host.machine import usable_cores
 from hcedge.host.progress import log, progress
 from hcedge.inference.classifier import Classifier
 from hcedge.inference.predictor import BATCH_SIZE
 from hcedge.inference.towers import Features, encode, encode_frames, encode_windows, score_views
-from hcedge.inputs import images
-from hcedge.inputs.limits import Limits
+from hcedge.inputs.images import read_file
 from hcedge.manifests import Memes, as_manifest
 from hcedge.version import __version__
 
-_Pair = tuple[bytes, str | None]
+_Pair = tuple[Path | bytes, str | None]
 
-_MEMES = 256
-_UNCAPTIONED_MEMES = 32
-_STAGE_MEMES = 64
-_CPU_BATCH_SIZES = (1, BATCH_SIZE)
+_MEMES, _STAGE_MEMES, _UNCAPTIONED_MEMES = 256, 64, 32
 _WARM_UP_SHARE = 1 / 4
-_PERCENTILES = (50, 95, 99)
 _NO_CAPTION = ", no caption"
-_GENERATED_MEMES, _GENERATED_SIZE, _GENERATED_WORDS = 64, (640, 480), (3, 44)
-_LETTER_PIXELS, _LINE_CHARACTERS = 28, 40
 _PHRASE = "me when the cat waits for tea and nobody at work knows why this cake is still here on a very long monday"
 
 
@@ -56,17 +48,16 @@ class Timing(msgspec.Struct):
     variant: str
     device: str
     hardware: str
-    samples: int
-    latency_ms: dict[str, float]
-    stage_ms: dict[str, float]
-    memes_per_second: dict[str, float]
     load_seconds: float
-    peak_megabytes: float
     megabytes: float
     mean_difference: float
     same_decision: float
     model: str = ""
-    """The identity of the classifier that was timed."""
+    samples: int = 0
+    latency_ms: dict[str, float] = {}
+    stage_ms: dict[str, float] = {}
+    memes_per_second: dict[str, float] = {}
+    peak_megabytes: float = 0
 
 
 class Benchmark(msgspec.Struct):
@@ -83,7 +74,7 @@ class Benchmark(msgspec.Struct):
 
     def regressions(self, earlier: "Benchmark", slack: float) -> list[str]:
         """Describe each cost that has grown by more than `slack`. p99 is left out, since it rests on few samples."""
-        before, now = dict(earlier._costs()), dict(self._costs())
+        before, now = earlier._costs(), self._costs()
         if not before.keys() & now.keys():
             raise HcedgeError("the two runs have no variant on the same device, so there is nothing to compare")
         if earlier.memes != self.memes:
@@ -91,97 +82,87 @@ class Benchmark(msgspec.Struct):
         ratios = {name: cost / before[name] for name, cost in now.items() if name in before}
         return [f"{name} is {ratio - 1:.0%} worse" for name, ratio in ratios.items() if ratio > 1 + slack]
 
-    def _costs(self) -> Iterator[tuple[str, float]]:
+    def _costs(self) -> dict[str, float]:
+        costs = {}
         for timing in self.timings:
-            costs = {f"latency {name}": cost for name, cost in timing.latency_ms.items() if not name.startswith("p99")}
-            costs |= {f"time per meme at {setting}": 1 / rate for setting, rate in timing.memes_per_second.items()}
-            for name, cost in (costs | {"peak memory": timing.peak_megabytes}).items():
-                yield f"{timing.variant} on {timing.device}: {name}", cost
+            row = f"{timing.variant} on {timing.device}"
+            costs |= {f"{row}: latency {name}": ms for name, ms in timing.latency_ms.items() if "p99" not in name}
+            costs |= {f"{row}: time per meme at {name}": 1 / rate for name, rate in timing.memes_per_second.items()}
+            costs[f"{row}: peak memory"] = timing.peak_megabytes
+        return costs
 
 
 def benchmark(
-    bundle: str | os.PathLike[str],
-    memes: Memes | None = None,
-    *,
-    device: str = "auto",
-    precision: str = "auto",
-    target: str = "auto",
-    threads: int | None = None,
-    engine_options: EngineOptions | None = None,
-    seconds: float = 3,
+    bundle: str | os.PathLike[str], memes: Memes | None = None, *, seconds: float = 3, **options: Any
 ) -> Benchmark:
     """Time each variant on each device that is present. Each gets a fresh process, so load and memory are its own.
 
-    Uploads with no caption are timed too, if the bundle has OCR graphs or some of `memes` have no caption.
+    `options` are those of `Classifier`, of which `device`, `precision` and `target` narrow the choice. Uploads with no
+    caption are timed too, if the bundle has OCR graphs or some of `memes` have no caption.
     """
-    index = Bundle.read(bundle)
-    choices = list(runnable(Request(Path(bundle), index, precision, target), device))
-    pairs = _generated() if memes is None else _read(memes)
-    with_ocr = index.ocr is not None or any(caption is None for _, caption in pairs)
-    timings = []
+    device, precision, target = (options.pop(name, "auto") for name in ("device", "precision", "target"))
+    choices = list(runnable(Request(Path(bundle), Bundle.read(bundle), precision, target), device))
+    threads, timings = options.pop("threads", None) or usable_cores(), []
+    pairs = list(map(_generated, range(64)) if memes is None else islice(as_manifest(memes).pairs(), _MEMES))
     for where, variant in progress(choices, "Timing", unit="variant"):
-        load = partial(
-            Classifier, bundle, where, variant.precision, target=variant.target, engine_options=engine_options
-        )
+        load = partial(Classifier, bundle, where, variant.precision, target=variant.target, **options)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            timing = process.submit(_time_variant, load, pairs, threads or usable_cores(), seconds, with_ocr)
-            timings.append(timing.result())
+            timings.append(process.submit(time_variant, load, pairs, threads, seconds).result())
     software = f"hcedge {__version__}, Python {platform.python_version()}, Pillow {PIL.__version__}"
     return Benchmark(software, f"{len(pairs)} {'generated' if memes is None else 'given'} memes", timings)
 
 
-def _time_variant(
-    load: Callable[..., Classifier], memes: list[_Pair], threads: int, seconds: float, with_ocr: bool
-) -> Timing:
-    start = time.perf_counter()
+def time_variant(load: Callable[[int], Classifier], memes: Sequence[_Pair], threads: int, seconds: float) -> Timing:
+    """Time the classifier that `load` opens for a number of threads."""
+    start = perf_counter()
     with load(threads) as classifier:
-        load_seconds = time.perf_counter() - start
+        load_seconds = perf_counter() - start
+        (variant,) = (variant for variant in classifier.bundle.variants if variant.name == classifier.variant)
+        parity = {name: variant.parity.measures[name].value for name in ("mean_difference", "same_decision")}
+        names = variant.name, classifier.device, classifier.backend.hardware
+        timing = Timing(*names, load_seconds, variant.megabytes, **parity, model=classifier.identity)
         pairs = _scorable(classifier, [(image, caption or "") for image, caption in memes])
-        latencies = _repeat(lambda pair: classifier.predict(*pair), pairs, seconds)
-        percentiles = _percentiles(latencies)
-        stages, rates = _stages(classifier, pairs, seconds), _rates(classifier, pairs, threads, seconds)
-        if with_ocr and (uploads := _readable(classifier, pairs)):
-            times = _repeat(lambda pair: classifier.predict(*pair), uploads, seconds)
-            percentiles |= {name + _NO_CAPTION: value for name, value in _percentiles(times).items()}
-            reading = _repeat(classifier.preprocessor.read_caption, [image for image, _ in uploads], seconds / 2)
-            stages["decode and OCR"] = 1000 * float(reading.mean())
-            bulk = _rates(classifier, uploads, threads, seconds, [BATCH_SIZE])
-            rates |= {name + _NO_CAPTION: rate for name, rate in bulk.items()}
-        decoders = sum(child.memory_info().rss for child in psutil.Process().children()) / 1e6
-        hardware, peak = classifier.backend.hardware, peak_megabytes() + decoders
-    if classifier.device == "cpu" and threads > 1:
+        if not pairs:
+            raise ManifestError("no meme could be scored, so there is nothing to time")
+        latencies = repeat(lambda pair: classifier.predict(*pair), pairs, seconds)
+        timing.samples, timing.latency_ms = len(latencies), _percentiles(latencies)
+        timing.stage_ms = _stages(classifier, pairs, seconds)
+        timing.memes_per_second = _rates(classifier, pairs, threads, seconds)
+        reads = classifier.bundle.ocr is not None or any(caption is None for _, caption in memes)
+        if reads and (uploads := _scorable(classifier, [(image, None) for image, _ in pairs[:_UNCAPTIONED_MEMES]])):
+            latencies = repeat(lambda pair: classifier.predict(*pair), uploads, seconds)
+            timing.latency_ms |= _percentiles(latencies, _NO_CAPTION)
+            reading = repeat(lambda pair: classifier.preprocessor.prepare(*pair), uploads, seconds / 2)
+            timing.stage_ms["decode and OCR"] = float(reading.mean())
+            timing.memes_per_second |= _rates(classifier, uploads, threads, seconds, _NO_CAPTION)
+        decoders = sum(child.memory_info().rss for child in psutil.Process().children())
+        timing.peak_megabytes, on_cpu = peak_megabytes() + decoders / 1e6, not classifier.backend.max_batch
+    if on_cpu and threads > 1:
         with load(1) as single:
-            rates |= _rates(single, pairs, 1, seconds)
-    (variant,) = (variant for variant in classifier.bundle.variants if variant.name == classifier.variant)
-    measures = variant.parity.measures
-    return Timing(
-        variant.name,
-        classifier.device,
-        hardware,
-        len(latencies),
-        percentiles,
-        stages,
-        rates,
-        load_seconds,
-        peak,
-        variant.megabytes,
-        measures["mean_difference"].value,
-        measures["same_decision"].value,
-        classifier.identity,
-    )
+            timing.memes_per_second |= _rates(single, pairs, 1, seconds)
+    return timing
 
 
-def _repeat(step: Callable[[Any], object], inputs: Sequence[Any], seconds: float) -> Floats:
-    """Return the time of each call after a warm-up. A call ends with its results on the host, so it waits for a GPU."""
-    times: list[float] = []
-    turns = itertools.cycle(inputs)
+def repeat(step: Callable[[Any], object], inputs: Sequence[Any], seconds: float) -> Floats:
+    """Return each call's milliseconds, after a warm-up. A call's results are on the host, so it waits for a GPU."""
+    turns = cycle(inputs)
     for budget in (seconds * _WARM_UP_SHARE, seconds):
-        times, deadline = [], time.perf_counter() + budget
-        while not times or time.perf_counter() < deadline:
-            argument, start = next(turns), time.perf_counter()
-            step(argument)
-            times.append(time.perf_counter() - start)
-    return np.array(times)
+        clock = [perf_counter()]
+        while clock[-1] - clock[0] < budget:
+            step(next(turns))
+            clock.append(perf_counter())
+    return 1000 * np.diff(clock)
+
+
+def peak_megabytes() -> float:
+    """Return this process's peak memory on Linux, and its resident memory elsewhere."""
+    if sys.platform == "linux":  # The peak that `getrusage` gives is inherited from the parent process.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+    return psutil.Process().memory_info().rss / 1e6
+
+
+def _percentiles(milliseconds: Floats, suffix: str = "") -> dict[str, float]:
+    return {f"p{share}{suffix}": float(np.percentile(milliseconds, share)) for share in (50, 95, 99)}
 
 
 def _stages(classifier: Classifier, pairs: Sequence[_Pair], seconds: float) -> dict[str, float]:
@@ -195,91 +176,39 @@ def _stages(classifier: Classifier, pairs: Sequence[_Pair], seconds: float) -> d
         "text": (partial(encode_windows, backend), [meme.windows for meme in prepared]),
         "head": (partial(score_views, backend), [[features]]),
     }
-    return {name: 1000 * float(_repeat(*stage, seconds / len(stages)).mean()) for name, stage in stages.items()}
-
-
-def _percentiles(seconds: Floats) -> dict[str, float]:
-    return {f"p{share}": 1000 * float(np.percentile(seconds, share)) for share in _PERCENTILES}
+    return {name: float(repeat(*stage, seconds / len(stages)).mean()) for name, stage in stages.items()}
 
 
 def _rates(
-    classifier: Classifier,
-    pairs: Sequence[_Pair],
-    threads: int,
-    seconds: float,
-    batch_sizes: Sequence[int] = _CPU_BATCH_SIZES,
+    classifier: Classifier, pairs: Sequence[_Pair], threads: int, seconds: float, suffix: str = ""
 ) -> dict[str, float]:
-    """Time streams that are long enough to fill every worker. A GPU chooses its own batches, so it gets one figure."""
-    rates, backend = {}, classifier.backend
-    for size in [BATCH_SIZE] if backend.max_batch else batch_sizes:
-        count = 2 * (classifier.capacity if backend.max_batch else max(size * backend.workers, BATCH_SIZE))
-        turns = itertools.cycle(pairs)
-        streams = [list(itertools.islice(turns, count)) for _ in range(0, len(pairs), count)]
-        times = _repeat(partial(_drain, classifier, size), streams, seconds)
-        rates[f"batch {backend.max_batch or size}, threads {threads}"] = count / float(times.mean())
-    return rates
+    """Time an endless stream, which keeps every worker busy. A GPU chooses its own batches, so it gets one figure."""
 
+    def rate(size: int) -> float:
+        stream, count = classifier.predict_many(cycle(pairs), batch_size=size), size * threads
+        return 1000 * count / float(repeat(lambda _: list(islice(stream, count)), pairs, seconds).mean())
 
-def _drain(classifier: Classifier, batch_size: int, pairs: Sequence[_Pair]) -> None:
-    list(classifier.predict_many(pairs, batch_size=batch_size))
+    largest = classifier.backend.max_batch
+    sizes = [largest or BATCH_SIZE] if largest or suffix else [1, BATCH_SIZE]
+    return {f"batch {size}, threads {threads}{suffix}": rate(size) for size in sizes}
 
 
 def _scorable(classifier: Classifier, pairs: Sequence[_Pair]) -> list[_Pair]:
-    """Leave out the memes that fail, because they do so quickly and would flatter the figures."""
-    kept, cause = [], None
-    for pair in pairs:
-        try:
-            classifier.preprocessor.prepare(*pair)
-            kept.append(pair)
-        except InputError as error:
-            cause = error
-    if not kept:
-        raise ManifestError(f"no meme could be scored. The last: {cause}")
-    return kept
+    """Read the memes into memory. Leave out those that fail, since they do so quickly and would flatter the figures."""
+    errors = [result.error for result in classifier.predict_many(pairs)]
+    if failed := list(filter(None, errors)):
+        kind = "memes with no caption" if pairs[0][1] is None else "memes"
+        log.warning("%d of %d %s are not timed. The first: %s", len(failed), len(pairs), kind, failed[0])
+    kept = (pair for pair, error in zip(pairs, errors, strict=True) if not error)
+    return [(read_file(image, classifier.preprocessor.limits), caption) for image, caption in kept]
 
 
-def _readable(classifier: Classifier, pairs: Sequence[_Pair]) -> list[_Pair]:
-    """Return some of the memes without their captions, or none if OCR cannot read any, as when it is not installed."""
-    try:
-        return _scorable(classifier, [(image, None) for image, _ in pairs[:_UNCAPTIONED_MEMES]])
-    except ManifestError as error:
-        log.warning("Uploads with no caption are not timed, because %s", error)
-        return []
-
-
-def peak_megabytes() -> float:
-    """Return this process's peak memory on Linux, and its resident memory elsewhere.
-
-    The figure comes from /proc, because the peak that `getrusage` gives is inherited from the parent process.
-    """
-    if sys.platform == "linux":
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-    return psutil.Process().memory_info().rss / 1e6
-
-
-def _read(memes: Memes) -> list[_Pair]:
-    pairs = []
-    for meme in itertools.islice(as_manifest(memes), _MEMES):
-        try:
-            pairs.append((images.read_file(meme.image, Limits()), meme.caption))
-        except InputError as error:
-            log.warning("Not timed: %s", error)
-    return pairs
-
-
-def _generated() -> list[_Pair]:
-    """Make memes of soft noise, which compresses about as a photograph does, lettered with 5 to 45 tokens."""
-    random = np.random.default_rng(0)
-
-    def pair() -> _Pair:
-        noise, data = random.integers(256, size=(60, 80, 3), dtype=np.uint8), io.BytesIO()
-        image = Image.fromarray(noise).resize(_GENERATED_SIZE)
-        caption = " ".join(random.choice(_PHRASE.split(), random.integers(*_GENERATED_WORDS)))
-        lines, corner = textwrap.fill(caption, _LINE_CHARACTERS), (_LETTER_PIXELS, _LETTER_PIXELS)
-        ImageDraw.Draw(image).text(
-            corner, lines, "white", font_size=_LETTER_PIXELS, stroke_width=3, stroke_fill="black"
-        )
-        image.save(data, "JPEG")
-        return data.getvalue(), caption
-
-    return [pair() for _ in range(_GENERATED_MEMES)]
+def _generated(seed: int) -> _Pair:
+    """Make a meme of soft noise, which compresses about as a photograph does, lettered with 5 to 45 tokens."""
+    random, file = np.random.default_rng(seed), io.BytesIO()
+    image = Image.fromarray(random.integers(256, size=(60, 80, 3), dtype=np.uint8)).resize((640, 480))
+    caption = " ".join(random.choice(_PHRASE.split(), random.integers(3, 44)))
+    lines = textwrap.fill(caption, width=40)
+    ImageDraw.Draw(image).text((28, 28), lines, "white", font_size=28, stroke_width=3, stroke_fill="black")
+    image.save(file, "JPEG")
+    return file.getvalue(), caption

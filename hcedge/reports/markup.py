@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from xml.etree.ElementTree import Element, tostring
 
+from PIL import Image
+
 from hcedge.errors import InputError
 from hcedge.host.progress import printable
 from hcedge.inputs import images
@@ -14,19 +16,21 @@ from hcedge.manifests import Meme
 from hcedge.reports.tables import Section
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_THUMBNAIL = (360, 360)
-_THUMBNAIL_QUALITY = 75
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1040px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.6em } h2 { font-size: 1.15em; margin: 1.8em 0 .5em } p { white-space: pre-line }
 .table { overflow-x: auto; margin: 1em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde2e9 }
 .row { display: flex; flex-wrap: wrap; gap: 1em } svg { width: 400px; max-width: 100%; font-size: 12px }
-figure { margin: 0; width: 190px; font-size: 13px; overflow-wrap: anywhere; overflow: hidden }
-label { display: block; cursor: pointer; overflow: hidden } input { position: absolute; opacity: 0 }
-input:not(:checked) ~ img { filter: blur(16px) } input:not(:checked) ~ span { filter: blur(5px) }
-label:has(:focus-visible) { outline: 2px solid #1f63c6 } label span { display: block; max-height: 9em; overflow: auto }
-img { width: 190px; height: 190px; object-fit: contain; background: #eef1f5 }
+figure { margin: 0; width: 190px; font-size: 13px; overflow-wrap: anywhere }
+figure img { width: 190px; height: 190px; object-fit: contain; background: #eef1f5 }
+figure label span { display: block; max-height: 9em; overflow: auto }
+label { display: block; width: fit-content; cursor: pointer; overflow: hidden } input { position: absolute; opacity: 0 }
+input:not(:checked) ~ * { filter: blur(8px) } input:not(:checked) ~ :is(img, .regions) { filter: blur(24px) }
+label:has(:focus-visible) { outline: 2px solid #1f63c6 }
+.regions { position: relative; display: grid; grid-auto-columns: 1fr; width: min(448px, 90vw); aspect-ratio: 1 }
+.regions img { position: absolute; width: 100% }
+.regions div { z-index: 1; padding: 2px 4px; color: white; text-shadow: 0 0 3px black }
 """
 
 
@@ -49,17 +53,30 @@ def sections(parts: Iterable[Section]) -> list[Element]:
     return [tag("p", part) if isinstance(part, str) else table(part) for part in parts]
 
 
+def blurred(*content: Element) -> Element:
+    """Blur the content until it is clicked."""
+    return tag("label", tag("input", type="checkbox"), *content, title="Show")
+
+
 def contact_sheet(title: str, memes: Iterable[tuple[Meme, str]], embed: Limits | None) -> list[Element]:
     """List each meme's id and a note. With `embed`, also show its image and caption, blurred until clicked."""
-
-    def card(meme: Meme, note: str) -> Element:
-        hidden = []
+    cards = [tag("h2", title), row := tag("div", class_="row")]
+    for meme, note in memes:
+        row.append(card := tag("figure", tag("figcaption", tag("b", str(meme.id)), tag("div", note))))
         if embed is not None:
-            caption = tag("span", " ".join((meme.caption or "").split()))
-            hidden = [tag("label", tag("input", type="checkbox"), *_thumbnail(meme, embed), caption, title="Show")]
-        return tag("figure", *hidden, tag("figcaption", tag("b", str(meme.id)), tag("div", note)))
+            with suppress(InputError):
+                picture = tag("img", src=data_url(next(images.frames(meme.image, embed)).flat, 360), alt="meme")
+                card.insert(0, blurred(picture, tag("span", " ".join((meme.caption or "").split()))))
+    return cards
 
-    return [tag("h2", title), tag("div", *(card(meme, note) for meme, note in memes), class_="row")]
+
+def data_url(image: Image.Image, side: int) -> str:
+    """Return a copy with no metadata, and with at most `side` pixels a side, as an address that a page can hold."""
+    copy, file = image.copy(), io.BytesIO()
+    copy.thumbnail((side, side))
+    copy.info.clear()
+    copy.save(file, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def page(title: str, *body: Element) -> str:
@@ -73,13 +90,3 @@ def page(title: str, *body: Element) -> str:
     )
     document = tag("html", head, tag("body", tag("h1", title), *body), lang="en")
     return f"<!doctype html>\n{tostring(document, 'unicode', method='html')}\n"
-
-
-def _thumbnail(meme: Meme, limits: Limits) -> list[Element]:
-    with suppress(InputError):
-        picture, data = next(images.frames(meme.image, limits)).flat.copy(), io.BytesIO()
-        picture.thumbnail(_THUMBNAIL)
-        picture.info.clear()
-        picture.save(data, "JPEG", quality=_THUMBNAIL_QUALITY)
-        return [tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}", alt="meme")]
-    return []

@@ -1,45 +1,144 @@
-"""What `bench` reports and how it compares. No test here asserts a speed."""
+"""What `bench` reports and how it compares. The figures are checked against a clock that only scripted calls move."""
 
+import itertools
 import json
 from dataclasses import replace
 
+import msgspec
 import pytest
 
-QUICK = ("--seconds", 0.02, "--device", "cpu")
+from hcedge import Classifier, ManifestError
+from hcedge.evaluation import latency
+from hcedge.evaluation.latency import Benchmark, Timing
 
 
-def test_bench_covers_every_variant_and_stage(cli, bundle):
-    timings = json.loads(cli("bench", bundle, *QUICK, "--threads", 2, "--json").stdout)["timings"]
+class Clock:
+    now = 0.0
+
+    def costing(self, milliseconds, call=lambda *_, **__: None):
+        """Wrap a call, so that each use of it takes the next of these times."""
+        costs = itertools.cycle(milliseconds)
+
+        def timed(*arguments, **options):
+            self.now += next(costs) / 1000
+            return call(*arguments, **options)
+
+        return timed
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(latency, "perf_counter", lambda: clock.now)
+    return clock
+
+
+@pytest.fixture
+def scripted(clock, bundle, monkeypatch):
+    """Loads a real classifier, whose calls take known times: ten times as long if the meme has no caption."""
+    for stage, cost in {"encode_frames": 300, "encode_windows": 200, "score_views": 100}.items():
+        monkeypatch.setattr(latency, stage, clock.costing([cost]))
+
+    class Preprocessor:
+        def __init__(self, real):
+            self.limits = real.limits
+            self.frames, self.windows = clock.costing([500]), clock.costing([400])
+            self.prepare = clock.costing([600], lambda image, caption: real.prepare(image, caption or ""))
+
+    class Scripted:
+        def __init__(self, threads):
+            clock.now += 2.5
+            self.real, self.threads, self.timed = Classifier(bundle, "cpu", "int8", 1), threads, set()
+            self.preprocessor = Preprocessor(self.real.preprocessor)
+            self.costs = itertools.cycle([0.010] * 90 + [0.020] * 8 + [0.050] * 2)
+
+        def __getattr__(self, name):
+            return getattr(self.real, name)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.real.close()
+
+        def predict(self, image, caption):
+            assert image.startswith(b"\x89PNG")  # The file is in memory, and it is not one that fails.
+            clock.now += 0.1 if caption is None else next(self.costs)
+
+        def predict_many(self, pairs, batch_size=8):
+            if isinstance(pairs, list):
+                yield from self.real.predict_many((image, caption or "") for image, caption in pairs)
+                return
+            for _, caption in pairs:
+                clock.now += (0.1 if caption is None else 0.01) / self.threads / (2 if batch_size > 1 else 1)
+                yield None
+
+    return Scripted
+
+
+def test_a_slow_start_is_not_timed(clock):
+    times = latency.repeat(clock.costing([900, 100] + [62.5] * 100), [None], seconds=4)
+    assert times == pytest.approx([62.5] * 64)
+
+
+def test_every_figure_is_what_the_clock_gave(scripted, memes):
+    pairs = [(memes[0].image, "a caption"), (__file__, "no image"), (memes[2].image, None)]
+    timing = latency.time_variant(scripted, pairs, threads=2, seconds=11.6)
+    assert (timing.variant, timing.device, timing.load_seconds) == ("cpu-int8", "cpu", pytest.approx(2.5))
+    assert timing.samples == pytest.approx(1000, abs=1)
+    without = {f"p{share}, no caption": 100 for share in (50, 95, 99)}
+    assert timing.latency_ms == pytest.approx({"p50": 10, "p95": 20, "p99": 50} | without)
+    stages = {"decode": 500, "tokenize": 400, "image": 300, "text": 200, "head": 100, "decode and OCR": 600}
+    assert timing.stage_ms == pytest.approx(stages)
+    assert timing.memes_per_second == pytest.approx(
+        {
+            "batch 1, threads 1": 100,
+            "batch 8, threads 1": 200,
+            "batch 1, threads 2": 200,
+            "batch 8, threads 2": 400,
+            "batch 8, threads 2, no caption": 40,
+        }
+    )
+
+
+def test_failures_alone_are_never_timed(scripted, caplog):
+    with pytest.raises(ManifestError, match="no meme could be scored"):
+        latency.time_variant(scripted, [(__file__, "a caption")], threads=1, seconds=1)
+    assert "not a readable image" in caplog.text
+
+
+def run(*rows, **changes):
+    figures = {"latency_ms": {"p50": 10, "p95": 20, "p99": 30}, "memes_per_second": {"batch 8": 100}} | changes
+    figures.setdefault("peak_megabytes", 200)
+    rows = rows or [("cpu-int8", "cpu")]
+    return Benchmark("hcedge", "64 generated memes", [Timing(*row, "a CPU", 1, 90, 0, 1, **figures) for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("changes", "worse"),
+    [
+        ({"latency_ms": {"p50": 11.9, "p95": 2, "p99": 300}}, []),
+        ({"latency_ms": {"p50": 12.1, "p95": 40}}, ["latency p50 is 21% worse", "latency p95 is 100% worse"]),
+        ({"memes_per_second": {"batch 8": 50}}, ["time per meme at batch 8 is 100% worse"]),
+        ({"memes_per_second": {"batch 8": 500}, "peak_megabytes": 300}, ["peak memory is 50% worse"]),
+    ],
+)
+def test_a_cost_that_grew_past_the_slack_is_a_regression(changes, worse):
+    assert run(**changes).regressions(run(), slack=0.2) == [f"cpu-int8 on cpu: {cost}" for cost in worse]
+
+
+@pytest.mark.parametrize(("memory", "status"), [(200, 0), (100, 1)])
+def test_a_regression_against_a_saved_run_fails_the_command(cli, bundle, monkeypatch, tmp_path, memory, status):
+    monkeypatch.setattr(latency, "benchmark", lambda *_, **__: run())
+    (tmp_path / "saved.json").write_bytes(msgspec.json.encode(run(peak_megabytes=memory)))
+    result = cli("bench", bundle, "--against", tmp_path / "saved.json", status=status)
+    assert ("latency p99" in result.stdout, "peak memory is 100% worse" in result.stderr) == (True, bool(status))
+
+
+def test_each_variant_is_timed_in_a_process_of_its_own(cli, bundle, memes, write_manifest):
+    manifest = write_manifest([memes[0], replace(memes[1], image=__file__)])
+    command = ("bench", bundle, "--seconds", 0.005, "--device", "cpu", "--threads", 1, "--data", manifest, "--json")
+    ballast = b"x" * 400_000_000
+    timings = json.loads(cli(*command).stdout)["timings"]
     assert [timing["variant"] for timing in timings] == ["cpu-int8", "cpu-fp32"]
-    for timing in timings:
-        assert 0 < timing["latency_ms"]["p50"] <= timing["latency_ms"]["p95"] <= timing["latency_ms"]["p99"]
-        assert list(timing["stage_ms"]) == ["decode", "tokenize", "image", "text", "head"]
-        assert set(timing["memes_per_second"]) == {f"batch {b}, threads {t}" for b in (1, 8) for t in (1, 2)}
-        assert timing["megabytes"] < timing["peak_megabytes"] < 400  # its own, not that of the process with torch in it
-
-
-@pytest.mark.parametrize(("factor", "status"), [(1e-3, 1), (1e3, 0)])
-def test_a_regression_against_a_saved_run_exits_with_1(cli, bundle, manifest, tmp_path, factor, status):
-    command = ("bench", bundle, *QUICK, "--precision", "int8", "--threads", 1, "--data", manifest.path)
-    saved = json.loads(cli(*command, "--json").stdout)
-    timing = saved["timings"][0]
-    timing["latency_ms"] = {name: value * factor for name, value in timing["latency_ms"].items()}
-    timing["memes_per_second"] = {name: rate / factor for name, rate in timing["memes_per_second"].items()}
-    (tmp_path / "saved.json").write_text(json.dumps(saved))
-    result = cli(*command, "--against", tmp_path / "saved.json", status=status)
-    assert ("latency p99" in result.stdout, "cpu-int8 on cpu: latency p50 is" in result.stderr) == (True, bool(status))
-
-
-def test_bench_never_times_failures(cli, bundle, memes, write_manifest):
-    manifest = write_manifest([replace(memes[0], image=__file__)])
-    assert "not a readable image" in cli("bench", bundle, *QUICK, "--data", manifest, status=2).stderr
-
-
-def test_bench_times_uploads_with_no_caption(cli, bundle, memes, write_manifest):
-    pytest.importorskip("rapidocr")
-    manifest = write_manifest([{"id": 1, "img": memes[0].image}])
-    command = ("bench", bundle, *QUICK, "--precision", "int8", "--threads", 1, "--data", manifest, "--json")
-    (timing,) = json.loads(cli(*command).stdout)["timings"]
-    assert timing["latency_ms"]["p50, no caption"] > 0
-    assert timing["stage_ms"]["decode and OCR"] > 0
-    assert timing["memes_per_second"]["batch 8, threads 1, no caption"] > 0
+    assert all(timing["megabytes"] < timing["peak_megabytes"] < len(ballast) / 1e6 for timing in timings)
