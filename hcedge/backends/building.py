@@ -1,6 +1,7 @@
 """Building a bundle's TensorRT engines ahead of their first use."""
 
 import os
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def build(
     """Build what the cache lacks for every NVIDIA variant, or for one precision, and check it if there is a GPU."""
     from hcedge.backends.trt.engines import variant_engines
     from hcedge.backends.trt.library import load_library
-    from hcedge.backends.trt.opening import open_engines, require_tensorrt
+    from hcedge.backends.trt.opening import open_tensorrt, require_tensorrt
 
     kind, index = parse_device(device)
     if kind not in ("auto", "tensorrt"):
@@ -45,13 +46,13 @@ def build(
         log.warning("The engines cannot be checked here, so their first use will do it: %s", error)
     built = []
     for variant in variants:
+        max_batch = request.engine_options.max_batch
         if gpu:
-            backend, engines = open_engines(request, variant, gpu, library)
-            backend.close()
+            with closing(open_tensorrt(request, variant, index)) as backend:
+                max_batch = backend.max_batch
         else:
             variant.verify(request.folder)
-            engines = variant_engines(request, variant, library, None, request.engine_options.max_batch)
-            for engine in engines.values():
-                engine.plan()
-        built += [BuiltEngine(variant.name, name, engine.path, engine.verified) for name, engine in engines.items()]
+        for name, engine in variant_engines(request, variant, library, gpu, max_batch).items():
+            engine.plan()
+            built.append(BuiltEngine(variant.name, name, engine.path, verified=gpu is not None))
     return built

@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -93,7 +92,11 @@ class Runner:
         )
         self._launches: dict[tuple[Shape, ...], Launch] = {}
         self._program = load(gpu, self._compute)
-        self._thread = _Thread() if self._program.needs_own_thread else None
+        # Unlike a `ThreadPoolExecutor`, this thread goes on working after the main thread has ended.
+        self._waiting: queue.SimpleQueue[tuple[_Slot, _Run] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name="hcedge-gpu", daemon=True)
+        if self._program.needs_own_thread:
+            self._thread.start()
 
     def submit(self, batch: PaddedBatch) -> Callable[[], Batch]:
         """Start a batch of bucketed shape. If no slot is free, first finish the oldest run and keep its outputs."""
@@ -104,8 +107,8 @@ class Runner:
             slot, run = self._slots[0], _Run(batch.shapes, self._signature.output_shapes(batch.shapes))
             self._finish(slot)
             batch.write(slot.arrays(run.inputs))
-            if self._thread:
-                self._thread.call(partial(self._queue, slot, run))
+            if self._program.needs_own_thread:
+                self._waiting.put((slot, run))
             else:
                 self._queue(slot, run)
             slot.run = run
@@ -123,10 +126,15 @@ class Runner:
         with self._lock:
             while self._slots:
                 self._finish(self._slots.pop())
-            if self._thread:
-                self._thread.stop()
+            if self._thread.is_alive():
+                self._waiting.put(None)
+                self._thread.join()
             self._launches.clear()
             self._program.close()
+
+    def _work(self) -> None:
+        while waiting := self._waiting.get():
+            self._queue(*waiting)
 
     def _queue(self, slot: _Slot, run: _Run) -> None:
         try:
@@ -173,21 +181,3 @@ class Runner:
             run.result.set_exception(error)
         else:
             run.result.set_result({name: pinned.copy() for name, pinned in slot.arrays(run.outputs).items()})
-
-
-class _Thread:
-    """Calls functions in order. Unlike a `ThreadPoolExecutor`, it goes on working after the main thread has ended."""
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Launch | None] = queue.SimpleQueue()
-        self.call = self._calls.put
-        self._thread = threading.Thread(target=self._work, name="hcedge-gpu", daemon=True)
-        self._thread.start()
-
-    def stop(self) -> None:
-        self._calls.put(None)
-        self._thread.join()
-
-    def _work(self) -> None:
-        while function := self._calls.get():
-            function()

@@ -1,7 +1,6 @@
 """Engines on disk. They are tied to a GPU and a TensorRT version, so they live in a cache and not in the bundle."""
 
 import hashlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +23,6 @@ class _Record(msgspec.Struct):
 
     built_for: str
     sha256: str
-    verified: bool
 
 
 @dataclass(frozen=True)
@@ -72,30 +70,16 @@ class Engine:
     def is_cached(self) -> bool:
         return self._record() is not None and self.path.is_file()
 
-    @property
-    def verified(self) -> bool:
-        record = self._record()
-        return record is not None and record.verified
-
     def plan(self, *, unusable: bytes | None = None) -> bytes:
         """Return the cached plan. It is built first if it is missing, damaged, or the same as `unusable`."""
         if (plan := self._read()) is not None and plan != unusable:
             return plan
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.parent.mkdir(mode=0o700, exist_ok=True)
-        with self._lock():
+        # All engines share one lock, because two builds at once could exhaust a Jetson's memory.
+        with FileLock(self.path.with_name("build.lock")):
             plan = self._read()  # Another process may have built it meanwhile.
             return self._build() if plan is None or plan == unusable else plan
-
-    def mark(self, *, verified: bool) -> None:
-        record = self._record()
-        if record and record.verified != verified:
-            with suppress(OSError), self._lock():  # A read-only cache still serves.
-                self._write_record(msgspec.structs.replace(self._record() or record, verified=verified))
-
-    def _lock(self) -> FileLock:
-        """All engines share one lock, because two builds at once could exhaust a Jetson's memory."""
-        return FileLock(self.path.with_name("build.lock"))
 
     def _build(self) -> bytes:
         cause = "The cached one is damaged or foreign" if self.path.exists() else "This is done once"
@@ -105,7 +89,8 @@ class Engine:
         with self.graph.on_disk() as path:
             plan = bytes(self.library.build(path, self.profiles, self.workspace_megabytes, self.gpu))
         write_whole(self.path, plan)
-        self._write_record(_Record(self.built_for, hashlib.sha256(plan).hexdigest(), verified=False))
+        record = _Record(self.built_for, hashlib.sha256(plan).hexdigest())
+        write_whole(self.path.with_suffix(".json"), msgspec.json.encode(record))
         return plan
 
     def _read(self) -> bytes | None:
@@ -121,14 +106,18 @@ class Engine:
         except (FileNotFoundError, ValueError, msgspec.DecodeError):
             return None
 
-    def _write_record(self, record: _Record) -> None:
-        write_whole(self.path.with_suffix(".json"), msgspec.json.encode(record))
-
 
 def variant_engines(
     request: Request, variant: Variant, library: Library, gpu: Gpu | None, max_batch: int | None
 ) -> dict[str, Engine]:
-    """Return the engine of each of a variant's graphs, whether it is built or not."""
+    """Return the engine of each of a variant's graphs, whether it is built or not.
+
+    Engines that TensorRT-RTX built ahead, on a machine with no GPU, come before any that would be built for this one.
+    """
+    if gpu and library.runs_portable_engines(gpu):
+        ahead = variant_engines(request, variant, library, None, request.engine_options.max_batch)
+        if all(engine.is_cached for engine in ahead.values()):
+            return ahead
     return {
         name: Engine(
             library,

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from hcedge.backends.batching import bucketed_shapes
 from hcedge.backends.gpu.driver import Gpu
 from hcedge.backends.gpu.runner import Launch, Program, Shapes
 from hcedge.backends.trt.engines import Engine
@@ -13,48 +13,22 @@ from hcedge.host.files import write_whole
 from hcedge.host.progress import log
 
 
-class KernelCache:
-    """The kernels that TensorRT-RTX compiles at run time, saved beside their engine so that it compiles them once."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._saved = path, b""
-        self._cache: Any = None
-
-    def attach(self, config: Any) -> bool:
-        """TensorRT-RTX rejects saved kernels from another GPU, driver or version, and then compiles them again."""
-        self._cache = config.create_runtime_cache()
-        if self._cache is None:
-            return False
-        with suppress(OSError):
-            self._saved = self._path.read_bytes()
-            self._cache.deserialize(self._saved)
-        return bool(config.set_runtime_cache(self._cache))
-
-    def save(self) -> None:
-        if self._cache is not None and (kernels := self._cache.serialize()) is not None:
-            with suppress(OSError):  # A read-only cache still serves.
-                if (data := bytes(memoryview(kernels))) != self._saved:
-                    write_whole(self._path, data)
-        self._saved = b""
-
-    def close(self) -> None:
-        self._cache = None
-
-
 class TensorRtProgram(Program):
     """The contexts share one stream and never overlap, so they can share their scratch memory too."""
 
     needs_own_thread = False
 
-    def __init__(self, engine: Engine, kernels: KernelCache, gpu: Gpu, stream: Any) -> None:
-        self._gpu, self._stream, self._kernels = gpu, stream, kernels
+    def __init__(self, engine: Engine, gpu: Gpu, stream: Any) -> None:
+        self._gpu, self._stream = gpu, stream
         self._library, self._name, self._profiles = engine.library, engine.graph.path.stem, engine.profiles
+        self._shape_count = len(bucketed_shapes(engine.graph.signature, engine.max_batch))
+        self._kernel_file = engine.path.with_suffix(".kernels")
         self._contexts: list[Any] = []
-        self._engine: Any = None
+        self._kernels: Any = None
         self._settings: Any = None
         self._runtime = self._library.create("Runtime")
+        self._engine = _deserialise(self._runtime, engine)
         try:
-            self._engine = _deserialise(self._runtime, engine)
             self._scratch_size = self._engine.device_memory_size_v2
             self._scratch = gpu.device_memory(self._scratch_size)
             self._configure()
@@ -79,6 +53,8 @@ class TensorRtProgram(Program):
 
         enqueue()  # TensorRT finishes its set-up on the first run, which cannot be captured.
         self._gpu.wait(self._stream)
+        if self._kernels is not None and len(self._contexts) == self._shape_count:
+            self._save_kernels()
         try:
             return self._gpu.capture(enqueue, self._stream)
         except DeviceError as error:
@@ -89,7 +65,7 @@ class TensorRtProgram(Program):
         """TensorRT frees an object with its last reference, and each must go before the one that made it."""
         self._contexts.clear()
         self._settings = None
-        self._kernels.close()
+        self._kernels = None
         self._engine = None
         self._runtime = None
 
@@ -97,7 +73,8 @@ class TensorRtProgram(Program):
         """Choose what every context is created with.
 
         By default TensorRT-RTX runs a new shape on a slow kernel while it compiles the right one, and a CUDA graph
-        would keep the slow one for good. So it is told to compile first.
+        would keep the slow one for good. So it is told to compile first. The kernels are saved beside the engine. It
+        rejects those from another GPU, driver or version, and then compiles them again.
         """
         trt, checked = self._library.trt, self._library.checked
         self._settings = own_memory = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -106,7 +83,15 @@ class TensorRtProgram(Program):
             self._settings.set_execution_context_allocation_strategy(own_memory)
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             self._settings.dynamic_shapes_kernel_specialization_strategy = eager
-            checked(self._kernels.attach(self._settings), "create a runtime cache")
+            self._kernels = checked(self._settings.create_runtime_cache(), "create a runtime cache")
+            with suppress(OSError):
+                self._kernels.deserialize(self._kernel_file.read_bytes())
+            checked(self._settings.set_runtime_cache(self._kernels), "use a runtime cache")
+
+    def _save_kernels(self) -> None:
+        if (kernels := self._kernels.serialize()) is not None:
+            with suppress(OSError):  # A read-only cache still serves.
+                write_whole(self._kernel_file, bytes(memoryview(kernels)))
 
 
 def _deserialise(runtime: Any, engine: Engine) -> Any:

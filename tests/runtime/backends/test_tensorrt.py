@@ -69,12 +69,12 @@ def test_workers_that_start_together_build_once(bundle, world):
 
 @pytest.mark.parametrize("distort", [lambda x: x * np.nan, lambda x: x * 1.05, lambda x: x[::-1]])
 def test_an_engine_that_misses_the_probes_is_refused(bundle, world, distort):
-    (record,) = {engine.path.with_suffix(".json") for engine in hcedge.build(bundle, precision="fp16")[:1]}
-    assert json.loads(record.read_text())["verified"]
+    assert all(engine.verified for engine in hcedge.build(bundle, precision="fp16"))
     world.distort = lambda _, result: distort(result)
     with pytest.raises(DeviceError, match=r"nvidia-fp16 gives wrong answers on Stand-in.*image error"):
         Classifier(bundle)
-    assert not json.loads(record.read_text())["verified"]
+    with pytest.raises(DeviceError, match="wrong answers"):
+        hcedge.build(bundle, precision="fp16")
 
 
 @pytest.mark.parametrize(
