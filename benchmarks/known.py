@@ -26,7 +26,6 @@ from hcedge import Classifier, Manifest, UnreadTextError
 from hcedge.evaluation.drift import DRIFT_LIMIT, DriftMonitor
 from hcedge.evaluation.edits import EDITS
 from hcedge.inference.known import Decision, KnownMemes, Space, forget
-from hcedge.inference.known.index import join_code, project_picture, project_words
 from hcedge.inference.known.memes import signature_of
 from hcedge.inference.known.record import Entry, transaction
 from hcedge.inference.predictor import Inference
@@ -245,11 +244,12 @@ def scale(bench, file, entries, recall):
         bench.open(file)
         signatures, rng = [signature_of(*examined[:2]) for examined in bench.bank()], random.Random(0)
         with transaction(file, write=True) as record:
-            pictures = [(one, project_picture(one.features, record.space().common)) for one in signatures]
-            captions = [(one.caption, project_words(one.caption)) for one in signatures]
+            common = record.space().common
             for number in range(entries):
-                (signature, picture), (caption, words) = rng.choice(pictures), rng.choice(captions)
-                record.add(Entry(f"{number:09}", 1, replace(signature, caption=caption)), join_code(picture, words))
+                signature = replace(rng.choice(signatures), caption=rng.choice(signatures).caption)
+                record.add(
+                    Entry(f"{number:09}", 1, signature), np.packbits(signature.projections(common) > 0).tobytes()
+                )
     start = time.perf_counter()
     known = bench.open(file)
     opening = time.perf_counter() - start

@@ -1,87 +1,72 @@
 """Finding the few entries that are worth comparing with a meme, among millions.
 
-A meme's code is a SimHash of its picture and its words together: the signs of 256 random projections. The Hamming
-distance between two codes estimates the angle between the memes. Faiss scans a million such codes in about a
-millisecond, so the index needs no graph and no file of its own, and it cannot disagree with the record after a crash.
+An entry's code is a SimHash: the signs of 256 random projections. A copy seldom changes the sign of a large projection,
+so a search reads only the bits of the query's largest ones. The codes are also kept bit-sliced, with one row of packed
+bits for each projection, which lets NumPy count the agreeing bits of a million entries in about a millisecond.
 """
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 
 from hcedge.arrays import Floats
-from hcedge.bundle.baseline import unit_length
-from hcedge.inference.known.signature import Caption, Signature, directions, random_signs, signs
+from hcedge.inference.known.signature import CODE_BITS
 
-CODE_BYTES = 32
-_CODE_BITS = 8 * CODE_BYTES
+_Bits = NDArray[np.uint8]
+
+_SCANNED_BITS = 31  # One less than a power of two leaves no bit over when they are added in threes.
+_RANKED = 256  # About this many entries pass the scan, and are ranked by all of their bits.
 _NEAREST = 32
-_DUPLICATE_BITS = 48  # This distance is a cosine of about 0.83.
-_LATEST_DUPLICATES = 128
-_NO_ENTRY = -1
-
-
-def project_picture(features: Floats, common: Floats) -> Floats:
-    return unit_length(directions(features, common).mean(axis=0) @ random_signs(len(common), _CODE_BITS))
-
-
-def project_words(caption: Caption) -> Floats:
-    return unit_length(signs(b"".join(map(_hash, caption.trigrams)), _CODE_BITS).sum(axis=0))
-
-
-def join_code(picture: Floats, words: Floats) -> bytes:
-    """The words count as much as the picture. Otherwise thousands of memes on one template would hide each other."""
-    return np.packbits(picture + words > 0).tobytes()
+_DUPLICATE = 0.83  # Nearness estimates the cosine between two memes.
+_BIT_MASKS = (128 >> np.arange(8)).astype(np.uint8)[:, None]
 
 
 class Index:
     """Codes by the number of their decision. The caller keeps threads apart."""
 
-    def __init__(self, common: Floats) -> None:
-        self._common = common
-        self._codes = faiss.IndexBinaryIDMap(faiss.IndexBinaryFlat(_CODE_BITS))
-
-    def code(self, signature: Signature) -> bytes:
-        """Return a meme's code. Codes are stored, so any change to them needs a new format version."""
-        return join_code(project_picture(signature.features, self._common), project_words(signature.caption))
+    def __init__(self) -> None:
+        self._numbers = np.zeros(0, np.int64)
+        self._codes = np.zeros((0, CODE_BITS // 8), np.uint8)
+        self._slices = np.zeros((CODE_BITS, 0), np.uint8)
 
     def add(self, rows: Sequence[tuple[int, bytes]]) -> None:
-        numbers = np.array([number for number, _ in rows], np.int64)
-        self._codes.add_with_ids(_matrix(b"".join(code for _, code in rows)), numbers)
+        whole_bytes = len(self._numbers) // 8
+        codes = np.frombuffer(b"".join(code for _, code in rows), np.uint8).reshape(len(rows), -1)
+        self._numbers = np.append(self._numbers, [number for number, _ in rows])
+        self._codes = np.concatenate([self._codes, codes])
+        slices = np.packbits(self._codes[8 * whole_bytes :].T.copy()[:, None] & _BIT_MASKS, axis=2)
+        self._slices = np.hstack([self._slices[:, :whole_bytes], slices.reshape(CODE_BITS, -1)])
 
-    def remove(self, numbers: Sequence[int]) -> None:
-        with _one_thread():
-            self._codes.remove_ids(faiss.IDSelectorBatch(np.array(numbers, np.int64)))
-
-    def shortlist(self, code: bytes) -> set[int]:
-        """The nearest entries. If near-duplicates fill the list, the latest of those are added, since they decide."""
-        with _one_thread():
-            (distances,), (numbers,) = self._codes.search(_matrix(code), _NEAREST)
-            found = set(numbers.tolist()) - {_NO_ENTRY}
-            if distances[-1] < _DUPLICATE_BITS:
-                duplicates = self._codes.range_search(_matrix(code), _DUPLICATE_BITS)[2]
-                found.update(np.sort(duplicates)[-_LATEST_DUPLICATES:].tolist())
-        return found
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """One query gains nothing from OpenMP, whose threads would spin on the towers' cores and hang after a fork."""
-    threads = faiss.omp_get_max_threads()
-    faiss.omp_set_num_threads(1)
-    try:
-        yield
-    finally:
-        faiss.omp_set_num_threads(threads)
+    def shortlist(self, projections: Floats) -> list[int]:
+        """Return the numbers of the nearest entries, and of the latest near-duplicates, since the latest decides."""
+        largest = np.argsort(-np.abs(projections))[:_SCANNED_BITS]
+        agreeing = [self._slices[bit] if projections[bit] > 0 else ~self._slices[bit] for bit in largest]
+        rows = np.flatnonzero(np.unpackbits(_highest(_count(agreeing)), count=len(self._numbers)).view(bool))
+        weights = projections / np.abs(projections).sum()
+        nearness = 2 * np.einsum("rb,b->r", np.unpackbits(self._codes[rows], axis=1), weights) - weights.sum()
+        nearest, duplicates = rows[np.argsort(nearness)[-_NEAREST:]], rows[nearness > _DUPLICATE][-_NEAREST:]
+        return list(self._numbers[np.union1d(nearest, duplicates)].tolist())
 
 
-def _matrix(codes: bytes) -> NDArray[np.uint8]:
-    return np.frombuffer(codes, np.uint8).reshape(-1, CODE_BYTES)
+def _count(slices: list[_Bits]) -> list[_Bits]:
+    """Add up the slices with full adders, and return the binary digits of each entry's sum, the highest first."""
+    if not slices:
+        return []
+    total, carries = slices[0], []
+    for first, second in zip(slices[1::2], slices[2::2], strict=True):
+        either = first ^ second
+        carries.append(first & second | either & total)
+        total = total ^ either
+    return [*_count(carries), total]
 
 
-def _hash(trigram: str) -> bytes:
-    return hashlib.blake2b(trigram.encode(), digest_size=CODE_BYTES).digest()
+def _highest(digits: list[_Bits]) -> _Bits:
+    """Mark the entries with the highest sums, by finding the lowest sum to accept one digit at a time."""
+    above, tied = np.zeros_like(digits[0]), np.full_like(digits[0], 255)
+    for digit in digits:
+        if np.count_nonzero(wider := above | tied & digit) >= _RANKED:
+            tied = tied & digit
+        else:
+            above, tied = wider, tied & ~digit
+    return above | tied

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hcedge.arrays import Floats, Pixels
+from hcedge.arrays import Pixels
 from hcedge.bundle.baseline import unit_length
 from hcedge.errors import InputError, KnownError
 from hcedge.inference.known import matching
+from hcedge.inference.known.index import Index
 from hcedge.inference.known.record import Entry, Record, Space, create, transaction
 from hcedge.inference.known.signature import Caption, Signature, directions, sketch
 from hcedge.inference.prediction import Match
@@ -21,13 +21,9 @@ from hcedge.inference.towers import Features
 from hcedge.inputs import captions
 from hcedge.inputs.preprocessing import PreparedMeme
 
-if TYPE_CHECKING:
-    from hcedge.inference.known.index import Index
-
 MAX_ID_CHARACTERS = 1024
 
 _ALLOWED, _BLOCKED = 0, 1
-_ATTEMPTS_BEFORE_REINDEXING = 4  # After a mass `forget`, removing entries a shortlist at a time would take minutes.
 _DEFAULT_ID_BYTES = 8
 _SIMILARITY_DECIMALS = 4
 
@@ -70,9 +66,7 @@ class KnownMemes:
 
     def __init__(self, path: str | os.PathLike[str], space: Space) -> None:
         self.path = Path(path).absolute()
-        self._space = space
-        self._index: Index
-        self._indexed = 0
+        self._space, self._index, self._indexed = space, Index(), 0
         self._last_code: bytes | None = None
         self.created = create(self.path, space)
         with transaction(self.path) as record:
@@ -92,36 +86,24 @@ class KnownMemes:
         with transaction(self.path, write=True) as record:
             self._catch_up(record)
             for entry in entries:
-                record.add(entry, self._index.code(entry.signature))
+                record.add(entry, np.packbits(entry.signature.projections(self._space.common) > 0).tobytes())
         return [entry.id for entry in entries]
 
     def match(self, memes: Sequence[PreparedMeme], features: Sequence[Features]) -> list[Match | None]:
         """For each meme, return the last decision that applies to it."""
-        signatures = list(map(signature_of, memes, features))
-        with transaction(self.path) as record:
-            self._catch_up(record)
-            shortlists = [self._shortlist(record, signature) for signature in signatures]
-            common = self._space.common
-        return [_last_match(*meme, common) for meme in zip(memes, signatures, shortlists, strict=True)]
+        return [_last_match(meme, *self._candidates(meme, row)) for meme, row in zip(memes, features, strict=True)]
 
     def nearest(self, meme: PreparedMeme, features: Features, count: int) -> list[Neighbour]:
         """Return the known memes that are most like this one in picture and words, whether they match or not."""
-        signature = signature_of(meme, features)
-        with transaction(self.path) as record:
-            self._catch_up(record)
-            entries, common = self._shortlist(record, signature), self._space.common
+        caption, candidates = self._candidates(meme, features)
         neighbours = [
-            Neighbour(
-                entry.id, entry.label, similarity, matching.shared_words(entry.signature.caption, signature.caption)
-            )
-            for entry, similarity in zip(entries, _similarities(signature, entries, common), strict=True)
+            Neighbour(entry.id, entry.label, similarity, matching.shared_words(entry.signature.caption, caption))
+            for entry, similarity in candidates
         ]
         return sorted(neighbours, key=lambda found: found.similarity + found.shared_words, reverse=True)[:count]
 
     def _catch_up(self, record: Record) -> None:
         """Index what has been written since the last call. An open record keeps other threads out."""
-        from hcedge.inference.known.index import Index  # `forget` and `snapshot` do not need to load Faiss.
-
         space, last = record.space(), record.last_number()
         if space.towers != self._space.towers:
             raise KnownError(
@@ -132,26 +114,26 @@ class KnownMemes:
         # Another file may have taken the path: a new one, an older copy, or a copy that has had other writes.
         diverged = last < self._indexed or record.code(self._indexed) not in (None, self._last_code)
         if space.uuid != self._space.uuid or diverged or not self._indexed:
-            self._space, self._index, self._indexed = space, Index(space.common), 0
+            self._space, self._index, self._indexed = space, Index(), 0
         if last > self._indexed:
             for rows in record.codes_after(self._indexed):
                 self._index.add(rows)
             self._indexed, self._last_code = last, record.code(last)
 
-    def _shortlist(self, record: Record, signature: Signature) -> list[Entry]:
-        """Return the entries to compare, latest first. A forgotten entry leaves the index when it first turns up."""
-        code = self._index.code(signature)
-        attempts = 0
-        while True:
-            numbers = self._index.shortlist(code)
-            entries = record.entries(list(numbers), len(self._space.common))
-            forgotten = numbers - {entry.number for entry in entries}
-            if not forgotten:
-                return sorted(entries, key=lambda entry: entry.number, reverse=True)
-            self._index.remove(list(forgotten))
-            if (attempts := attempts + 1) == _ATTEMPTS_BEFORE_REINDEXING:
-                self._indexed = 0
+    def _candidates(self, meme: PreparedMeme, features: Features) -> tuple[Caption, list[tuple[Entry, float]]]:
+        """Return the meme's caption, and the entries to compare, latest first, each with its pictures' best cosine."""
+        signature = signature_of(meme, features)
+        with transaction(self.path) as record:
+            while True:
                 self._catch_up(record)
+                common = self._space.common
+                numbers = self._index.shortlist(signature.projections(common))
+                if len(entries := record.entries(numbers, len(common))) == len(numbers):
+                    break
+                self._indexed = 0  # A forgotten entry has turned up, so the index is built again.
+        own = directions(signature.features, common).T
+        cosines = [min(float((directions(entry.signature.features, common) @ own).max()), 1) for entry in entries]
+        return signature.caption, list(zip(entries, cosines, strict=True))
 
 
 def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) -> list[str]:
@@ -180,24 +162,14 @@ def _entry(decision: Decision) -> Entry:
     return Entry(name, _ALLOWED, signature, sketch(np.concatenate([decision.meme.pixels, *decision.other_decodings])))
 
 
-def _similarities(signature: Signature, entries: Sequence[Entry], common: Floats) -> list[float]:
-    """Return the highest cosine between any of the meme's views and any of each entry's."""
-    if not entries:
-        return []
-    known = [entry.signature.features for entry in entries]
-    cosines = (directions(np.concatenate(known), common) @ directions(signature.features, common).T).max(axis=1)
-    starts = np.cumsum([0, *map(len, known[:-1])])
-    return list(np.maximum.reduceat(cosines, starts).clip(-1, 1).tolist())
-
-
-def _last_match(meme: PreparedMeme, signature: Signature, entries: Sequence[Entry], common: Floats) -> Match | None:
+def _last_match(meme: PreparedMeme, caption: Caption, candidates: Sequence[tuple[Entry, float]]) -> Match | None:
     pixels = cache(lambda: sketch(meme.pixels))
-    for entry, similarity in zip(entries, _similarities(signature, entries, common), strict=True):
+    for entry, similarity in candidates:
         known = entry.signature.caption
         if entry.sketch is None:
-            matches = matching.is_copy(similarity, known, signature.caption)
+            matches = matching.is_copy(similarity, known, caption)
         else:
-            matches = matching.is_unchanged(entry.sketch, pixels(), known, signature.caption)
+            matches = matching.is_unchanged(entry.sketch, pixels(), known, caption)
         if matches:
             return Match(entry.id, entry.label, round(similarity, _SIMILARITY_DECIMALS))
     return None

@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"hcKM", "big")
 _OWNER_ONLY = 0o600
 _BUSY_SECONDS = 30
-_CODES_PER_READ = 65_536
+_CODES_PER_READ = 262_144
 _PAGE_BYTES = 16_384  # Rows are about 2 KB, which would leave much of a default page empty.
 _STORED = np.dtype("<f2")
 
@@ -80,8 +80,6 @@ class Entry:
     signature: Signature
     sketch: Floats | None = None
     """Only an allowed meme has one."""
-    number: int = 0
-    """A later decision has a higher number. The record assigns it."""
 
 
 class Record:
@@ -113,16 +111,16 @@ class Record:
             yield chunk
 
     def entries(self, numbers: Sequence[int], width: int) -> list[Entry]:
-        """The decisions with these numbers, without those that have been forgotten."""
+        """The decisions with these numbers, latest first, without those that have been forgotten."""
         rows = self._database.execute(
-            "SELECT number, id, label, caption, caption_read, features, sketch FROM decisions "
-            f"WHERE number IN ({', '.join('?' * len(numbers))})",
+            "SELECT id, label, caption, caption_read, features, sketch FROM decisions "
+            f"WHERE number IN ({', '.join('?' * len(numbers))}) ORDER BY number DESC",
             numbers,
         )
         entries = []
-        for number, name, label, text, read, features, sketch in rows:
+        for name, label, text, read, features, sketch in rows:
             signature = Signature(_decode(features, width), Caption(text, bool(read)))
-            entries.append(Entry(name, label, signature, sketch and _decode(sketch, *SKETCH_SHAPE), number))
+            entries.append(Entry(name, label, signature, sketch and _decode(sketch, *SKETCH_SHAPE)))
         return entries
 
     def add(self, entry: Entry, code: bytes) -> None:

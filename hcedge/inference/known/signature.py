@@ -11,6 +11,8 @@ from PIL import Image
 from hcedge.arrays import Floats, Pixels
 from hcedge.bundle.baseline import unit_length
 
+CODE_BITS = 256
+
 _REGIONS_PER_SIDE = 7
 _CELLS_PER_REGION_SIDE = 8
 _PROJECTIONS_PER_REGION = 16
@@ -29,14 +31,7 @@ class Caption:
         self.text, self.read = text, read
         self.words = _PUNCTUATION.sub("", text.casefold()).split()
         self.letters = "".join(self.words)
-        self._trigrams: set[str] | None = None
-
-    @property
-    def trigrams(self) -> set[str]:
-        """Before Python 3.12, `cached_property` would take a lock that a fork can leave held."""
-        if self._trigrams is None:
-            self._trigrams = trigrams(self.letters)
-        return self._trigrams
+        self.trigrams = trigrams(self.letters)
 
 
 @dataclass(frozen=True)
@@ -46,6 +41,12 @@ class Signature:
     features: Floats
     """The image tower's features [views, width], each row scaled to length 1."""
     caption: Caption
+
+    def projections(self, common: Floats) -> Floats:
+        """Project picture and words with equal weight, or else the memes on one template would hide each other."""
+        picture = directions(self.features, common).mean(axis=0) @ random_signs(len(common), CODE_BITS)
+        hashes = (hashlib.blake2b(part.encode(), digest_size=CODE_BITS // 8).digest() for part in self.caption.trigrams)
+        return unit_length(picture) + unit_length(signs(b"".join(hashes), CODE_BITS).sum(axis=0))
 
 
 def directions(features: Floats, common: Floats) -> Floats:
