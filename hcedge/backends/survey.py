@@ -1,15 +1,13 @@
 """What this machine can run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 
-from hcedge.backends.devices import VARIANTS, Request, choose, cuda_module, parse_device
+from hcedge.backends.devices import choose, load_device, parse_device
+from hcedge.backends.request import VARIANTS, Request
 from hcedge.bundle.index import Variant
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, install_command
-from hcedge.host.machine import cpu_name, usable_cores
 
 
 @dataclass(frozen=True)
@@ -25,53 +23,33 @@ class Support:
 
 def survey() -> Iterator[tuple[str, Support]]:
     """For each device and for the workstation commands, say what is there or what to install."""
-    checks: dict[str, Callable[[], str]] = {kind: partial(_describe, kind, 0) for kind in VARIANTS}
-    for name, describe in (checks | {"train, export": _export}).items():
+    for kind in VARIANTS:
         try:
-            yield name, Support(True, describe())
+            yield kind, Support(True, load_device(kind).describe(0))
         except (DeviceError, MissingExtraError) as error:
-            yield name, Support(False, str(error))
+            yield kind, Support(False, str(error))
+    absent = [name for name in ("torch", "open_clip", "onnx_ir", "onnxruntime") if not find_spec(name)]
+    detail = f"{absent[0]} is not installed: {install_command('export,cpu')}" if absent else "PyTorch and open_clip"
+    yield "train, export", Support(not absent, detail)
 
 
-def best_device(device: str = "auto") -> tuple[str, list[str]]:
-    """Return the kind of device that a classifier would take here, and why it would pass over each one before it."""
-    choice = choose(device, _describe)
-    return choice.kind, choice.reasons
-
-
-def _describe(kind: str, index: int) -> str:
-    """Say what a kind of device would run on, or raise what opening it would raise."""
-    if kind == "tensorrt":
-        from hcedge.backends.trt.opening import require_tensorrt
-
-        gpu, library = require_tensorrt(index)
-        return f"{gpu.name}, {library.name}"
-    if kind == "cuda":
-        cuda = cuda_module()
-        return f"{cuda.require_cuda(index).name}, {cuda.PROVIDER}"
-    from hcedge.backends import ort
-
-    return f"{cpu_name()}, {usable_cores()} threads, {ort.ENGINE}"
-
-
-def _export() -> str:
-    if absent := [name for name in ("torch", "open_clip", "onnx_ir", "onnxruntime") if not find_spec(name)]:
-        raise MissingExtraError(f"{absent[0]} is not installed: {install_command('export,cpu')}")
-    return "PyTorch and open_clip"
+def best_device(device: str = "auto") -> tuple[str, str]:
+    """Return the first kind of device that is present here, and what it would run on."""
+    return choose(device, lambda kind, index: load_device(kind).describe(index))[:2]
 
 
 def runnable(request: Request, device: str) -> Iterator[tuple[str, Variant]]:
     """Yield each device that is present, with each variant that is made for it."""
-    chosen = parse_device(device)[0]
-    states = {kind: state for kind, state in survey() if kind in VARIANTS and chosen in ("auto", kind)}
-    found = False
-    for kind in (kind for kind, state in states.items() if state.ready):
-        with suppress(UnavailableError):
+    chosen, index = parse_device(device)
+    reasons, kinds = [], list(VARIANTS) if chosen == "auto" else [chosen]
+    for kind in kinds:
+        try:
             variants = request.variants(kind)
+            load_device(kind).describe(index)
+        except (DeviceError, MissingExtraError) as error:
+            reasons.append(f"Not {kind}: {error}")
+        else:
             made_for = [variant for variant in variants if (variant.target == "cpu") == (kind == "cpu")]
-            for variant in made_for or variants:
-                found = True
-                yield kind if chosen == "auto" else device, variant
-    if not found:
-        details = (f"{kind}: {state}" for kind, state in states.items())
-        raise UnavailableError("\n  ".join([f"no device here can run such a variant of {request.folder}.", *details]))
+            yield from ((kind if chosen == "auto" else device, variant) for variant in made_for or variants)
+    if len(reasons) == len(kinds):
+        raise UnavailableError("\n  ".join([f"no device here can run such a variant of {request.folder}.", *reasons]))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -114,23 +113,12 @@ def run_block(tower: Tower, block: Block, stream: Stream, apply: Apply) -> Strea
 
 
 def run_tower(tower: Tower, sample: Sample, device: torch.device, apply: Apply | None = None) -> Tensor:
-    """The features [memes, width]. `apply` gets each layer's full name, as in `Tower.layers`.
-
-    Without `apply`, a causal tower's start token runs in float even through INT8 layers, as in the CPU's graphs.
-    """
+    """The features [memes, width]. `apply` gets each layer's full name, as in `Tower.layers`."""
     stream = embed(tower, sample, device)
-    starts = list(accumulate([0, *stream.lengths[:-1]]))
-
-    def as_on_the_cpu(name: str, layer: Linear, x: Tensor) -> Tensor:
-        result = layer(x)
-        if tower.causal:
-            result[starts] = layer.in_float()(x[starts])
-        return result
-
     for index, block in enumerate(tower.blocks):
 
         def named(name: str, layer: Linear, x: Tensor, index: int = index) -> Tensor:
-            return (apply or as_on_the_cpu)(f"{tower.name}.{index}.{name}", layer, x)
+            return apply(f"{tower.name}.{index}.{name}", layer, x) if apply else layer(x)
 
         stream = run_block(tower, block, stream, named)
     memes = stream.x.split(stream.lengths)

@@ -1,22 +1,22 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 
-from hcedge.backends.ort import CpuBackend
-from hcedge.bundle.graphs import GraphFile
+from hcedge.backends.ort import open_session
 from hcedge.inference.towers import encode
 from hcedge_export.graphs.builder import save_graph
-from hcedge_export.graphs.dialects import CpuDialect
+from hcedge_export.graphs.dialects import CpuDialect, NvidiaDialect
 from hcedge_export.graphs.towers import tower_graph
-from hcedge_export.model.reference import graph_signatures
 from hcedge_export.quantize.calibration import quantize_tower
 from hcedge_export.quantize.damage import rank_layers
 from hcedge_export.quantize.rotation import mean_keeping_rotation, rotate
 from hcedge_export.quantize.rounding import round_layer, round_with_feedback
-from hcedge_export.towers.description import Linear, describe_towers
+from hcedge_export.towers.description import Int8Linear, Linear, describe_towers
 from hcedge_export.towers.forward import run_tower
+from tests.towers import saved_features
 
 CPU = torch.device("cpu")
 
@@ -44,19 +44,33 @@ def test_rotation_and_smoothing_keep_open_clips_features(model, sample, expected
             np.testing.assert_allclose(run_tower(tower, sample, CPU), features, atol=5e-5)
 
 
-def test_the_graphs_compute_the_int8_arithmetic(model, quantized, sample, expected, tmp_path):
-    graphs = {t.name: save_graph(tower_graph(t, CpuDialect), tmp_path / f"{t.name}.onnx") for t in quantized}
-    actual = encode(
-        CpuBackend(
-            {name: GraphFile(graphs[name], signature) for name, signature in graph_signatures(model.backbone).items()}
-        ),
-        sample.pixels,
-        sample.windows,
-    )
-    for tower, features, exact in zip(quantized, actual, expected, strict=True):
+def test_int8_graphs_keep_open_clips_features_for_every_unseen_meme(model, quantized, sample, expected, tmp_path):
+    """The error is measured against how far the memes lie from each other, since their features share a large mean."""
+    for tower, exact in zip(quantized, expected, strict=True):
+        path = save_graph(tower_graph(tower, CpuDialect), tmp_path / f"{tower.name}.onnx")
+        errors = np.linalg.norm(saved_features(model.backbone, tower, sample[60:], path) - exact[60:], axis=1)
+        spread = np.linalg.norm(exact - exact.mean(axis=0), axis=1).mean()
+        assert 1e-3 < errors.mean() / spread < 0.04
+        assert errors.max() / spread < 0.15
         assert all(layer.codes.abs().max() <= 63 for _, layer in tower.layers())
-        assert np.median(np.abs(features - run_tower(tower, sample, CPU).numpy())) < 1e-5
-        assert 1e-4 < np.linalg.norm(features - exact) / np.linalg.norm(exact) < 0.03
+
+
+@pytest.mark.parametrize("dialect", [CpuDialect, NvidiaDialect])
+@pytest.mark.parametrize("zero_point", [0, 20, 128])
+def test_an_int8_product_equals_whole_number_arithmetic(dialect, zero_point, tmp_path):
+    """The inputs lie near known points of the grid, and some past its ends, so integers give the exact result."""
+    random = np.random.default_rng(zero_point)
+    levels, codes = random.integers(-30, 286, (9, 64)), random.integers(-63, 64, (64, 24), dtype=np.int8)
+    scales, bias = random.uniform(0.01, 0.02, 24).astype(np.float32), random.normal(size=24).astype(np.float32)
+    unused = torch.zeros(64, 24), torch.zeros(24)
+    layer = Int8Linear(*unused, 0.25, zero_point, *map(torch.tensor, (codes, scales, bias)))
+    graph = dialect("product")
+    product = graph.linear(graph.input("x", ir.DataType.FLOAT, [9, 64]), layer)
+    session = open_session(save_graph(graph.finish(product, "y", [9, 24]), tmp_path / "product.onnx"), 1)
+    x = np.float32(0.25 * (levels - zero_point + random.uniform(-0.4, 0.4, levels.shape)))
+    exact = (levels.clip(0, 255) - zero_point) @ codes.astype(np.int64) * 0.25 * scales + bias
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], exact, atol=1e-3)
+    np.testing.assert_allclose(layer(torch.tensor(x)), exact, atol=1e-3)
 
 
 def test_error_feedback_beats_plain_rounding_on_correlated_inputs():
