@@ -1,4 +1,4 @@
-# An image for `hcedge serve` on a CPU. It holds no model: mount a bundle at /models/current. See docs/rollout.md.
+# An image for `hcedge serve` on a CPU. It holds no model: mount a bundle at /models/current. See docs/serving.md.
 FROM debian:bookworm-slim AS base
 RUN apt-get update && apt-get install -y --no-install-recommends python3 && rm -rf /var/lib/apt/lists/*
 

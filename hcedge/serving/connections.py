@@ -1,7 +1,6 @@
 """Deadlines for slow clients. On its own, uvicorn would wait for such a client for ever, even while it shuts down."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 import h11
@@ -17,8 +16,8 @@ class Connection(H11Protocol):
 
     def __init__(self, upload_seconds: float, **settings: Any) -> None:
         super().__init__(**settings)
-        self._sending = _Deadline(self.loop, upload_seconds, self._drop)
-        self._taking = _Deadline(self.loop, upload_seconds, self._drop)
+        self._seconds = upload_seconds
+        self._deadlines: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -30,46 +29,32 @@ class Connection(H11Protocol):
         self._watch_request()
 
     def on_response_complete(self) -> None:
-        self._sending.stop()
+        self._await_client("request", waiting=False)
         super().on_response_complete()  # This starts the next pipelined request, if there is one.
         self._watch_request()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._taking.start()
+        self._await_client("answer", waiting=True)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._taking.stop()
+        self._await_client("answer", waiting=False)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._sending.stop()
-        self._taking.stop()
+        for deadline in self._deadlines.values():
+            deadline.cancel()
         super().connection_lost(exc)
 
     def _watch_request(self) -> None:
         """Run the deadline while a request is incomplete. Between requests, uvicorn's keep-alive timer takes over."""
         kept_alive = self.timeout_keep_alive_task is not None and not self.conn.trailing_data[0]
-        if self.conn.their_state is h11.SEND_BODY or (self.conn.their_state is h11.IDLE and not kept_alive):
-            self._sending.start()
-        else:
-            self._sending.stop()
+        state = self.conn.their_state
+        self._await_client("request", waiting=state is h11.SEND_BODY or (state is h11.IDLE and not kept_alive))
 
-    def _drop(self) -> None:
-        self.transport.abort()
-
-
-class _Deadline:
-    """A timer that keeps its first start until it is stopped."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, seconds: float, expire: Callable[[], None]) -> None:
-        self._loop, self._seconds, self._expire = loop, seconds, expire
-        self._timer: asyncio.TimerHandle | None = None
-
-    def start(self) -> None:
-        self._timer = self._timer or self._loop.call_later(self._seconds, self._expire)
-
-    def stop(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer = None
+    def _await_client(self, what: str, *, waiting: bool) -> None:
+        """Start or stop a deadline. One that is running keeps its first start."""
+        if waiting and what not in self._deadlines:
+            self._deadlines[what] = self.loop.call_later(self._seconds, self.transport.abort)
+        elif not waiting and what in self._deadlines:
+            self._deadlines.pop(what).cancel()

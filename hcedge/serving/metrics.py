@@ -7,8 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from hcedge.inference.prediction import Prediction
-from hcedge.serving.models import Service
-from hcedge.serving.uploads import Uploads
+from hcedge.serving.service import Service
 
 _SCORE_BUCKETS = [tenth / 10 for tenth in range(1, 11)]
 
@@ -16,13 +15,13 @@ _SCORE_BUCKETS = [tenth / 10 for tenth in range(1, 11)]
 class Metrics(Collector):
     """Counters that requests add to, and gauges that are read from the service at each scrape."""
 
-    def __init__(self, service: Service, uploads: Uploads) -> None:
-        self._service, self._uploads = service, uploads
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self.registry = registry = CollectorRegistry()
-        self.requests = Counter("hcedge_requests", "Calls of /v1/predict, by status.", ["status"], registry=registry)
-        self.decisions = Counter(
-            "hcedge_known_requests", "Calls of /v1/known, by status.", ["status"], registry=registry
-        )
+        self.statuses = {
+            "scoring": Counter("hcedge_requests", "Calls that score memes.", ["status"], registry=registry),
+            "known": Counter("hcedge_known_requests", "Calls of /v1/known.", ["status"], registry=registry),
+        }
         self.seconds = Histogram("hcedge_predict_seconds", "Time from a whole upload to its score.", registry=registry)
         self._flagged = Counter("hcedge_flagged", "Memes that were flagged.", registry=registry)
         self._matched = Counter("hcedge_matched", "Memes that matched a known meme.", ["label"], registry=registry)
@@ -50,7 +49,7 @@ class Metrics(Collector):
         model = self._service.model
         drift = model.drift.read()
         yield "pending", "Memes that were accepted and are not scored yet.", model.queue.pending
-        yield "upload_bytes", "Bytes of the requests under way.", self._uploads.held_bytes
+        yield "upload_bytes", "Bytes of the requests under way.", self._service.upload_bytes
         yield "drift", "Distance of recent memes from the bundle's export memes.", drift.distance
         yield "image_drift", "The same distance for the images alone.", drift.image_distance
         yield "text_drift", "The same distance for the captions alone.", drift.text_distance

@@ -7,8 +7,8 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from functools import partial
 
 import uvicorn
@@ -19,7 +19,7 @@ from hcedge.inference.classifier import Classifier
 from hcedge.serving.app import app_for, check_token
 from hcedge.serving.connections import Connection
 from hcedge.serving.memory import limit_memory_pools
-from hcedge.serving.models import Service
+from hcedge.serving.service import Service
 
 _IDLE_SECONDS = 75  # Load balancers usually keep a connection for 60, and would otherwise reuse one as it closes.
 
@@ -46,7 +46,11 @@ def serve(
     check_token(token)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body.
     limit_memory_pools()
-    with _bind(host, port, may_be_public=token is not None or no_auth) as listener, _hangups() as hangup:
+    with _bind(host, port, may_be_public=token is not None or no_auth) as listener, ExitStack() as cleanup:
+        hangups: list[int] = []  # A signal's handler must take no lock, so this is not an event.
+        if hasattr(signal, "SIGHUP"):  # It is caught before the first load, since by default it ends the process.
+            previous = signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
+            cleanup.callback(signal.signal, signal.SIGHUP, previous)
         service = Service(load(), max_pending)
         config = uvicorn.Config(
             app_for(service, token),
@@ -59,16 +63,12 @@ def serve(
             timeout_keep_alive=_IDLE_SECONDS,
         )
         deadline = threading.Timer(shutdown_seconds, _give_up, [shutdown_seconds])
-        server = _Server(config, hangup, partial(service.reload, load), deadline.start)
+        cleanup.callback(deadline.cancel)
+        cleanup.callback(lambda: service.model.classifier.close())
+        server = _Server(config, hangups, partial(service.reload, load), deadline)
         # uvicorn raises SIGTERM again once it has shut down. With this handler in place, that is not a failure.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        try:
-            server.run([listener])
-        finally:
-            try:
-                service.model.classifier.close()
-            finally:
-                deadline.cancel()
+        server.run([listener])
     if not server.started:
         raise HcedgeError("the server did not start")
 
@@ -89,29 +89,6 @@ def _bind(host: str, port: int, *, may_be_public: bool) -> socket.socket:
     return listener
 
 
-class _Hangup:
-    """Whether a SIGHUP has arrived since the last reload began. It takes no lock, because a signal handler sets it."""
-
-    arrived = False
-
-    def note(self, *_: object) -> None:
-        self.arrived = True
-
-
-@contextmanager
-def _hangups() -> Iterator[_Hangup]:
-    """Catch SIGHUP from before the first load, because its default action would end the process."""
-    hangup = _Hangup()
-    if not hasattr(signal, "SIGHUP"):  # Windows has none.
-        yield hangup
-        return
-    previous = signal.signal(signal.SIGHUP, hangup.note)
-    try:
-        yield hangup
-    finally:
-        signal.signal(signal.SIGHUP, previous)
-
-
 def _give_up(seconds: float) -> None:
     """A thread that is stuck in a decoder or a driver cannot be stopped, and a normal exit would wait for it."""
     log.warning("Exiting with requests unfinished, %g seconds after the signal to stop", seconds)
@@ -124,28 +101,24 @@ class _Server(uvicorn.Server):
     def __init__(
         self,
         config: uvicorn.Config,
-        hangup: _Hangup,
+        hangups: list[int],
         reload: Callable[[], Coroutine[None, None, None]],
-        on_shutdown: Callable[[], None],
+        deadline: threading.Timer,
     ) -> None:
         super().__init__(config)
-        self._hangup, self._reload, self._on_shutdown = hangup, reload, on_shutdown
+        self._hangups, self._reload, self._deadline = hangups, reload, deadline
         self._reloading: asyncio.Task[None] | None = None
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        if self.started and sockets:
-            host, port = sockets[0].getsockname()[:2]
-            log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    async def main_loop(self) -> None:
+        host, port = self.servers[0].sockets[0].getsockname()[:2]
+        log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        await super().main_loop()
+        self._deadline.start()
 
     async def on_tick(self, counter: int) -> bool:
-        if self._hangup.arrived and (self._reloading is None or self._reloading.done()):
-            self._hangup.arrived = False
+        if self._hangups and (self._reloading is None or self._reloading.done()):
+            self._hangups.clear()
             self._reloading = asyncio.create_task(self._reload())
             self.server_state.tasks.add(self._reloading)  # uvicorn waits for these before it stops the app.
             self._reloading.add_done_callback(self.server_state.tasks.discard)
         return await super().on_tick(counter)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._on_shutdown()
-        await super().shutdown(sockets)

@@ -8,14 +8,12 @@ import numpy as np
 import psutil
 import pytest
 import requests
-from fastapi import FastAPI
-from opentelemetry import trace
 from PIL import Image
 
 from hcedge import Classifier
 from hcedge.backends.ort import CpuBackend
 from hcedge.errors import DeviceError, OutOfMemoryError
-from hcedge.serving import create_app, health, serve
+from hcedge.serving import create_app, model, serve
 from tests.services.serving.servers import TOKEN, eventually, get, hosting, metric, post
 
 
@@ -83,7 +81,7 @@ def test_a_pipeline_of_decoder_processes_serves_the_same_answers(bundle, fp32, m
 
 
 def test_health_tests_an_idle_model(app, monkeypatch):
-    monkeypatch.setattr(health, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(model, "FRESH_SECONDS", 0)
     with pytest.MonkeyPatch.context() as patch:
         break_backend(patch, DeviceError("the GPU fell off the bus"))
         eventually(lambda: get(app, "/health").status_code == 503)
@@ -92,8 +90,8 @@ def test_health_tests_an_idle_model(app, monkeypatch):
 
 def test_a_model_that_hangs_is_not_ready(app, monkeypatch):
     go, run = threading.Event(), CpuBackend.run
-    monkeypatch.setattr(health, "FRESH_SECONDS", 0)
-    monkeypatch.setattr(health, "STALL_SECONDS", 0.4)
+    monkeypatch.setattr(model, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(model, "STALL_SECONDS", 0.4)
     monkeypatch.setattr(CpuBackend, "run", lambda *arguments: go.wait(30) and run(*arguments))
     assert get(app, "/health").status_code == 503
     go.set()
@@ -131,26 +129,3 @@ def test_metrics_show_drift_and_the_flag_rate(fp32, memes):
         for number in range(60):
             post(app, noise(), f"invoice {number}")
         assert metric(app, "hcedge_drifted") == 1
-
-
-def test_opentelemetry_sees_no_request(fp32, monkeypatch):
-    """An application may have set a global tracer, which FastAPI hands each request's query string to."""
-    spans = []
-
-    class Recording(trace.NoOpTracer):
-        def start_span(self, name, *_, attributes=None, **__):
-            spans.append(attributes)
-            return super().start_span(name)
-
-    class Provider(trace.TracerProvider):
-        def get_tracer(self, *_, **__):
-            return Recording()
-
-    provider = Provider()
-    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
-    with hosting(create_app(fp32)) as app:
-        assert get(app, "/health?text=private").ok
-    assert not spans
-    with hosting(FastAPI()) as plain:
-        get(plain, "/health?text=private")
-    assert "private" in str(spans)

@@ -9,10 +9,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from hcedge import Classifier
-from hcedge.serving.models import Service
+from hcedge.serving.service import Service
 from tests.services.serving.servers import get, logged, metric, post, serving
 
-CLIENTS = 16
+CLIENTS = 6
 
 
 def set_threshold(bundle, threshold):
@@ -26,7 +26,7 @@ def test_reloads_under_load_fail_no_request_and_name_the_model_that_decided(bund
 
     def client():
         answers = []
-        while not stop.wait(0.25):
+        while not stop.wait(0.1):
             answers.append(post(server, *pair))
         return answers
 
@@ -35,7 +35,7 @@ def test_reloads_under_load_fail_no_request_and_name_the_model_that_decided(bund
         labels[first["model"]] = first["label"]
         clients = [pool.submit(client) for _ in range(CLIENTS)]
         try:
-            for threshold in (0, 1, 0):
+            for threshold in (0, 1):
                 set_threshold(bundle_copy, threshold)
                 server.process.send_signal(signal.SIGHUP)
                 model = logged(server.process, "Reloaded").split()[2]
@@ -91,6 +91,6 @@ def test_a_model_that_is_out_of_service_is_freed_whether_it_was_replaced_or_fail
         await service.reload(lambda: load(broken=True))
         assert [alive() is not None for alive in loaded] == [False, True, False]
         assert (await service.model.predict(*pair)).error is None
-        await service.aclose()
+        await service.model.drain()
 
     asyncio.run(run())

@@ -50,7 +50,7 @@ def test_without_a_caption_ocr_reads_one(server, memes):
 def test_only_health_is_open(server, fp32):
     health = requests.get(f"{server.url}/health", timeout=30).json()
     assert (health["status"], health["device"], health["precision"]) == ("ready", "cpu", "fp32")
-    assert health["model"] == health["bundle"] == fp32.identity
+    assert health["model"] == fp32.identity
     for headers in ({}, {"Authorization": "Bearer wröng"}, {"Authorization": TOKEN}):
         assert post(server, b"", headers=headers).status_code == 401
         assert post(server, b"", route="/v1/known", headers=headers).status_code == 401
