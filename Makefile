@@ -65,7 +65,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[export,cpu]"
+	$(BIN)/pip install -e ".[export,cpu,ocr]"
 	touch $@
 
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip

@@ -24,7 +24,7 @@ from hcedge import Limits, Manifest
 from hcedge.backends import Backend
 from hcedge.bundle.index import Bundle
 from hcedge.host.machine import cpu_name, usable_cores
-from hcedge.inference.pipeline.decoders import ENVIRONMENT
+from hcedge.inference.decoders import ENVIRONMENT
 from hcedge.inference.predictor import Predictor
 from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.reports import tables
@@ -99,7 +99,7 @@ def in_bulk(predictor, pairs, count):
 def bulk_row(pool, predictor, model, label, pairs, seconds, rounds):
     device, preprocessor = predictor.backend, predictor.preprocessor
     memes = [preprocessor.prepare(*pair) for pair in pairs]
-    rows = {"image": sum(len(views.pixels) for views in memes), "text": sum(len(views.windows) for views in memes)}
+    rows = {"image": sum(len(meme.pixels) for meme in memes), "text": sum(len(meme.windows) for meme in memes)}
     device_rate = 1000 * len(pairs) / sum(rows[name] * COSTS[model][name][-1] / LARGEST_BATCH for name in rows)
     with predictor:
         count = round(seconds * in_bulk(predictor, pairs, 2 * FILES)[0])

@@ -49,15 +49,16 @@ class Stock(Backend):
         self.signatures, self._ours = ours.signatures, ours
         self._towers = {name: open_session(folder / f"{name}.onnx", threads) for name in ("image", "text")}
 
-    def run(self, batches):
-        return {name: self._run(name, batch) for name, batch in batches.items()}
+    def submit(self, name, batch):
+        if name == "head":
+            return self._ours.submit(name, batch)
+        outputs = self._run(name, batch.arrays())
+        return lambda: outputs
 
     def close(self):
         self._towers = {}
 
     def _run(self, name, batch):
-        if name == "head":
-            return self._ours.run({name: batch})[name]
         if name == "text":
             values = batch["token_ids"].astype(np.int64)
         else:

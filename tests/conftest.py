@@ -11,6 +11,7 @@ from PIL import Image
 
 from hcedge import Classifier, Manifest
 from hcedge.cli import main
+from tests.releases import Release
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -40,6 +41,18 @@ def tiny(tmp_path_factory):
     from tests.tiny import build
 
     return build(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def release_1(tmp_path_factory):
+    """The release that wrote format 1 of models and bundles."""
+    return Release("4e3336c", tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(scope="session")
+def release_2(tmp_path_factory):
+    """The release that wrote format 2 of models and bundles, and format 1 of known memes."""
+    return Release("ad9f3c5", tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="session")

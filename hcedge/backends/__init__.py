@@ -36,20 +36,16 @@ class Backend(Protocol):
     max_batch: int | None
     """The most rows in one run on a GPU, which takes bucketed shapes only. It is None where any shape will do."""
 
-    def run(self, batches: Mapping[str, Batch]) -> Mapping[str, Batch]:
-        """Run each named graph on its batch, side by side if the device can. `batching.run_rows` makes the batches."""
-
     def submit(self, name: str, batch: PaddedBatch) -> Callable[[], Batch]:
         """Copy a batch and start a graph on it. Calling the result waits for the outputs.
 
-        A GPU returns as soon as it has the copy. Any other device does all the work first.
+        A GPU returns as soon as it has the copy, and a CPU may do all the work first. `run_rows` makes the batches.
         """
-        outputs = self.run({name: batch.arrays()})[name]
-        return lambda: outputs
 
     def single_threaded(self) -> "Backend":
         """Return a backend for the same graphs that computes on the caller's thread and leaves other cores free."""
         return self
 
     def close(self) -> None:
-        """Free the graphs' memory."""
+        """Free the graphs' memory, if this backend owns any."""
+        return

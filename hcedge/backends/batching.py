@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,44 +13,25 @@ from hcedge.backends.padding import Batch, PaddedBatch
 from hcedge.backends.padding import Rows as Rows
 from hcedge.bundle.graphs import Shape, Signature
 
-Results = dict[str, dict[str, list[Array]]]
-"""By graph and by output, the rows in the order of the input."""
-
 _AxisSizes = Mapping[str, Sequence[int]]  # For each variable axis, its size in every row.
 
 _PADDING_SHARE = 1 / 8  # On a CPU, at most this share of a full run goes into padding.
 
 
-def run_rows(backend: Backend, **work: Rows) -> Results:
-    """Run each named graph on its rows, and return each output's rows in the order of the input.
+def run_rows(backend: Backend, graph: str, rows: Rows) -> dict[str, list[Array]]:
+    """Run a graph on its rows, and return each output's rows in the order of the input.
 
-    Inputs are padded at the end with zeros, and an output with a variable axis still includes that padding.
+    Inputs are padded at the end with zeros, and an output with a variable axis still includes that padding. Every batch
+    is started before the first is waited for, so a GPU uploads one while it computes another.
     """
-    return start_rows(backend, **work)()
-
-
-def start_rows(backend: Backend, **work: Rows) -> Callable[[], Results]:
-    """Start what `run_rows` does. The rows are copied before this returns, and calling the result waits for a GPU.
-
-    A caller that starts the next rows before it waits for these has them uploaded while the GPU computes.
-    """
-    plans = [_plan(name, backend.signatures[name], rows, backend.max_batch) for name, rows in work.items()]
-    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*plans)))
-    started = [(name, indices, backend.submit(name, batch)) for name, indices, batch in turns]
-    results: dict[str, dict[str, list[Any]]] = {
-        name: {output: [None] * _count(rows) for output in backend.signatures[name].outputs}
-        for name, rows in work.items()
-    }
-
-    def wait() -> Results:
-        for name, indices, outputs in started:
-            for output, array in outputs().items():
-                ordered = results[name][output]
-                for index, row in zip(indices, array, strict=False):  # Filler rows come last, and are dropped.
-                    ordered[index] = row
-        return results
-
-    return wait
+    signature = backend.signatures[graph]
+    started = [(indices, backend.submit(graph, batch)) for indices, batch in _plan(signature, rows, backend.max_batch)]
+    results: dict[str, list[Any]] = {output: [None] * _count(rows) for output in signature.outputs}
+    for indices, outputs in started:
+        for output, array in outputs().items():
+            for index, row in zip(indices, array, strict=False):  # Filler rows come last, and are dropped.
+                results[output][index] = row
+    return results
 
 
 def stack_rows(signature: Signature, rows: Rows, indices: Sequence[int]) -> Batch:
@@ -73,9 +54,7 @@ def bucketed_shapes(signature: Signature, max_batch: int) -> list[dict[str, Shap
     ]
 
 
-def _plan(
-    name: str, signature: Signature, rows: Rows, max_batch: int | None
-) -> Iterator[tuple[str, Sequence[int], PaddedBatch]]:
+def _plan(signature: Signature, rows: Rows, max_batch: int | None) -> Iterator[tuple[Sequence[int], PaddedBatch]]:
     """Group rows of similar size, so that little work goes into padding."""
     sizes = _axis_sizes(signature, rows)
     costs = list(map(math.prod, zip(*sizes.values(), strict=True))) or [1] * _count(rows)
@@ -86,7 +65,7 @@ def _plan(
     else:
         groups = list(_cpu_groups(signature, order, costs))
     for group in groups:
-        yield name, group, _pad(signature, rows, group, sizes, max_batch)
+        yield group, _pad(signature, rows, group, sizes, max_batch)
 
 
 def _cpu_groups(signature: Signature, order: Sequence[int], costs: Sequence[int]) -> Iterator[list[int]]:

@@ -95,19 +95,19 @@ class CudaProgram(Program):
     needs_own_thread = True
 
     def __init__(self, graph: GraphFile, capture: bool, gpu: Gpu, stream: Any) -> None:
-        self._name, self._signature, self._index = graph.path.name, graph.signature, gpu.index
+        self._name, self._signature, self._index = graph.source.name, graph.signature, gpu.index
         self._graph_ids = itertools.count(1)
         options: dict[str, object] = {"user_compute_stream": int(stream)}
-        with graph.on_disk() as path:
-            self._session: Any = None
-            if capture and _CONVOLUTION not in path.read_bytes():
-                try:
-                    self._session = _session(path, gpu, options | {"enable_cuda_graph": 1})
-                except OutOfMemoryError:
-                    raise
-                except DeviceError as error:  # It refuses a graph that has an operator for the CPU only.
-                    log.warning("%s runs without a CUDA graph, which adds latency: %s", self._name, error)
-            self._session = self._session or _session(path, gpu, options)
+        path = graph.path
+        self._session: Any = None
+        if capture and _CONVOLUTION not in path.read_bytes():
+            try:
+                self._session = _session(path, gpu, options | {"enable_cuda_graph": 1})
+            except OutOfMemoryError:
+                raise
+            except DeviceError as error:  # It refuses a graph that has an operator for the CPU only.
+                log.warning("%s runs without a CUDA graph, which adds latency: %s", self._name, error)
+        self._session = self._session or _session(path, gpu, options)
 
     def prepare(self, shapes: Shapes, addresses: Mapping[str, int]) -> Launch:
         """The first launch captures the shape's CUDA graph, and later launches replay it."""

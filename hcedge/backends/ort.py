@@ -1,20 +1,19 @@
 """ONNX Runtime's sessions, and the backend that runs them on the CPU."""
 
 import copy
-import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hcedge.backends import CLOSED, Backend, Batch, PaddedBatch
 from hcedge.bundle.graphs import GraphFile
 from hcedge.errors import BundleError, DeviceError, InferenceError, MissingExtraError, install_command, needs_extra
-from hcedge.host.forks import abandon_on_fork
+from hcedge.host.forks import PerProcess
 from hcedge.host.machine import cpu_name, usable_cores
-from hcedge.host.progress import log
 
 with needs_extra("cpu", "running a model"):
     import onnxruntime
@@ -38,7 +37,7 @@ class _Sessions:
     """One process's sessions, by graph and by whether they belong to the single-threaded twin."""
 
     def __init__(self, threads: int) -> None:
-        self.lock = threading.RLock()
+        self.lock = threading.Lock()
         self.pool = ThreadPoolExecutor(threads, "hcedge-run")
         self.open: dict[tuple[str, bool], Any] = {}
 
@@ -53,14 +52,13 @@ class CpuBackend(Backend):
         self.call_threads = 1 if bulk else min(self.workers, _MOST_CALL_THREADS)
         self.signatures = {name: graph.signature for name, graph in graphs.items()}
         self._graphs, self._is_twin = dict(graphs), False
-        self._by_process: dict[int, _Sessions] = {}
+        self._sessions = PerProcess(partial(_Sessions, self.call_threads))
         self._twin: CpuBackend | None = None
-        with ExitStack() as copies, ThreadPoolExecutor() as pool:
-            paths = list(pool.map(copies.enter_context, [graph.on_disk() for graph in graphs.values()]))
-            sessions = self._sessions().open
-            for name, path in zip(graphs, paths, strict=True):
-                if not self.signatures[name].lazy:
-                    sessions[name, False] = self._load(name, path, twin=False)
+        with ThreadPoolExecutor() as pool:  # Every graph is checked now, also one that is loaded later.
+            list(pool.map(lambda graph: graph.path, graphs.values()))
+        for name, signature in self.signatures.items():
+            if not signature.lazy:
+                self._session(name, twin=False)
         if self.call_threads > 1:
             self._twin = copy.copy(self)
             self._twin._is_twin = True
@@ -75,16 +73,16 @@ class CpuBackend(Backend):
     def close(self) -> None:
         """A call that is running keeps its session until it ends."""
         self._graphs.clear()
-        self._by_process.clear()
-
-    def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
-        return {name: self._run(name, batch) for name, batch in batches.items()}
+        self._sessions.get().open.clear()
+        self._sessions.get().pool.shutdown(wait=False)
 
     def submit(self, name: str, batch: PaddedBatch) -> Callable[[], Batch]:
         """A lone call's runs of a graph with `spreads_runs` go side by side, on one thread each."""
         if self.signatures[name].spreads_runs and self._twin:
-            return self._sessions().pool.submit(self._run, name, batch.arrays()).result
-        return super().submit(name, batch)
+            with suppress(RuntimeError):  # A pool takes no work once the main thread has ended.
+                return self._sessions.get().pool.submit(self._run, name, batch.arrays()).result
+        outputs = self._run(name, batch.arrays())
+        return lambda: outputs
 
     def _run(self, name: str, batch: Batch) -> Batch:
         signature = self.signatures[name]
@@ -95,37 +93,19 @@ class CpuBackend(Backend):
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise InferenceError(f"{ENGINE} failed to run the {name} graph: {error}") from error
 
-    def _sessions(self) -> _Sessions:
-        """A fork copies sessions without their threads, so each process loads its own.
-
-        `setdefault` is atomic, so the threads of a new process agree on one lock before any of them loads.
-        """
-        process = os.getpid()
-        return self._by_process.get(process) or self._by_process.setdefault(process, _Sessions(self.call_threads))
-
     def _session(self, name: str, *, twin: bool) -> Any:
-        sessions = self._sessions()
+        sessions = self._sessions.get()
         if (name, twin) not in sessions.open:
             with sessions.lock:
                 if (name, twin) not in sessions.open:
-                    sessions.open[name, twin] = self._load_later(name, twin=twin)
+                    sessions.open[name, twin] = self._load(name, twin=twin)
         return sessions.open[name, twin]
 
-    def _load_later(self, name: str, *, twin: bool) -> Any:
+    def _load(self, name: str, *, twin: bool) -> Any:
         if (graph := self._graphs.get(name)) is None:
             raise ValueError(CLOSED)
-        try:
-            with graph.on_disk() as path:
-                return self._load(name, path, twin=twin)
-        except BundleError as error:
-            if not twin:
-                raise
-            log.warning("Concurrent calls will share the %s graph's threads, which is slower: %s", name, error)
-            return self._session(name, twin=False)
-
-    def _load(self, name: str, path: Path, *, twin: bool) -> Any:
-        threads = 1 if twin or self.signatures[name].spreads_runs else self.call_threads
-        return open_session(path, threads, arena=not twin, save_memory=self.signatures[name].save_memory)
+        threads = 1 if twin or graph.signature.spreads_runs else self.call_threads
+        return open_session(graph.path, threads, arena=not twin, save_memory=graph.signature.save_memory)
 
 
 def open_session(
@@ -159,5 +139,4 @@ def open_session(
     except Exception as error:  # ONNX Runtime's errors share no base class.
         kind = BundleError if isinstance(provider, str) else DeviceError
         raise kind(f"{ENGINE} cannot load {graph.name}: {error}") from error
-    abandon_on_fork(session)
     return session

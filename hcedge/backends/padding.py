@@ -22,11 +22,6 @@ class PaddedBatch:
     rows: Rows
     shapes: Mapping[str, Shape]
 
-    @classmethod
-    def whole(cls, signature: Signature, batch: Batch) -> "PaddedBatch":
-        """Wrap arrays that are padded already."""
-        return cls(signature, batch, {name: batch[name].shape for name in signature.inputs})
-
     def write(self, buffers: Batch) -> None:
         """Fill arrays of `shapes`, whatever they held before. Each row is padded at its end with zeros."""
         for name, rows in self.rows.items():

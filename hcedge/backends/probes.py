@@ -58,7 +58,7 @@ def probe_errors(
         values = {name: list(array[rows]) for name, array in arrays.items()}
         for graph, bound in names.items():
             inputs = _inputs(backend.signatures[graph], {name: values[array] for name, array in bound.items()})
-            for name, actual in run_rows(backend, **{graph: inputs})[graph].items():
+            for name, actual in run_rows(backend, graph, inputs).items():
                 errors[graph] += map(_error, actual, values[bound[name]])
                 values[bound[name]] = actual
     return {graph: float(np.max(found)) for graph, found in errors.items()}

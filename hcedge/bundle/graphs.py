@@ -1,7 +1,6 @@
 """Named graphs. Each declares its inputs, outputs and shape ranges, so a backend needs to know nothing else."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,7 +9,7 @@ import msgspec
 
 from hcedge.bundle.external_data import weight_locations
 from hcedge.bundle.files import File
-from hcedge.bundle.snapshots import Snapshot, private_copies
+from hcedge.bundle.store import StoredFile
 from hcedge.errors import BundleError
 
 Shape = tuple[int, ...]
@@ -21,12 +20,10 @@ class Tensor(msgspec.Struct, frozen=True, omit_defaults=True):
 
     dtype: Literal["uint8", "int32", "float32"]
     row_shape: tuple[int | str, ...] = ()
-    divisor: int = 1
-    """An output's variable axes are this many times shorter than those of the inputs."""
 
     def shape(self, rows: int, sizes: Mapping[str, int]) -> Shape:
         """Return the tensor's shape in a batch of so many rows, whose variable axes have these sizes."""
-        return rows, *(sizes[size] // self.divisor if isinstance(size, str) else size for size in self.row_shape)
+        return rows, *(sizes[size] if isinstance(size, str) else size for size in self.row_shape)
 
 
 class Axis(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -76,21 +73,18 @@ class Signature(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class GraphFile:
-    """A graph that a backend can load. Without `snapshots` it is the caller's own file, and is loaded as it is."""
+    """A graph that a backend can load. Without `copies` it is the caller's own file, and is loaded as it is."""
 
-    path: Path
+    source: Path
     signature: Signature
-    snapshots: tuple[Snapshot, ...] = ()
+    copies: tuple[StoredFile, ...] = ()
     """The ONNX file and its weights, if they belong to a bundle."""
 
-    @contextmanager
-    def on_disk(self) -> Iterator[Path]:
-        """Give the path to load, which is valid inside the block. For a bundle's graph, it is a checked copy."""
-        if not self.snapshots:
-            yield self.path
-            return
-        with private_copies(*self.snapshots) as paths:
-            yield paths[0]
+    @property
+    def path(self) -> Path:
+        """The file to load. For a bundle's graph it is a checked copy, which is made when it is first asked for."""
+        paths = [copy.path() for copy in self.copies]
+        return paths[0] if paths else self.source
 
 
 class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -123,4 +117,6 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
             raise BundleError(f"{path} is damaged: {error}") from error
         if strays := named - {folder / self.weights.path}:
             raise BundleError(f"{path} would read {strays.pop()}, which is not its weights file")
-        return GraphFile(path, self.signature, (Snapshot(onnx, folder), Snapshot(self.weights, folder)))
+        return GraphFile(
+            path, self.signature, tuple(StoredFile(file, folder, self.files) for file in (onnx, self.weights))
+        )

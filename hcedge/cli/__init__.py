@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from hcedge import __version__
-from hcedge.cli import measuring, moderating, running, workstation
+from hcedge.cli import measuring, moderating, running, timing, workstation
 from hcedge.errors import HcedgeError
 
 
@@ -38,17 +38,28 @@ class _Commands(click.Group):
             ctx.exit(getattr(error, "exit_status", 1))
 
 
+def _set_level(context: click.Context, _: click.Parameter, quiet: bool) -> None:
+    """The option stands before the command or after it. Only the one before may ask for progress."""
+    if quiet or context.parent is None:
+        logging.getLogger("hcedge").setLevel(logging.WARNING if quiet else logging.INFO)
+
+
+_quiet = click.option(
+    "-q", "--quiet", is_flag=True, expose_value=False, callback=_set_level, help="Show only warnings and results."
+)
+
+
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="hcedge")
-@click.option("-q", "--quiet", is_flag=True, help="Show no progress, only warnings and results.")
-def main(quiet: bool) -> None:
+@_quiet
+def main() -> None:
     """Run the Hate-CLIPper meme classifier fast, with proof that it gives the answers of the model you trained.
 
-    Exit status: 0, 1 if a meme or the parity gate failed, 2 for a wrong call.
+    The exit status is 1 if a meme or the parity gate failed, and 2 for a wrong call. The manual's page on errors
+    lists the others.
     """
     log = logging.getLogger("hcedge")
     log.handlers, log.propagate = [_Stderr()], False
-    log.setLevel(logging.WARNING if quiet else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # results are UTF-8, whatever the locale
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -56,5 +67,6 @@ def main(quiet: bool) -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is cleared
 
 
-for _command in (*workstation.COMMANDS, *running.COMMANDS, *measuring.COMMANDS, *moderating.COMMANDS):
-    main.add_command(_command)
+for _module in (workstation, running, measuring, timing, moderating):
+    for _command in _module.COMMANDS:
+        main.add_command(_quiet(_command))

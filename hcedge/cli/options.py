@@ -161,20 +161,30 @@ decisions = _group(
     known=_option("--known", "A file of known memes, which `hcedge remember` writes.", type=EXISTING, metavar="FILE"),
 )
 
-checkpoint = _group(
-    "checkpoint",
-    given,
-    fusion=_choice("--fusion", "Upstream checkpoint: needed if its head is cross-shaped.", *FUSIONS),
-    activation=_choice("--activation", "Upstream checkpoint: OpenAI's weights use quick_gelu.", "quick_gelu", "gelu"),
-    caption_mode=_option("--caption-mode", "Upstream checkpoint: its caption_mode. By default, none.", metavar="MODE"),
-    repair_captions=_option(
+_CHECKPOINT_OPTIONS = {
+    "fusion": _choice("--fusion", "Upstream checkpoint: needed if its head is cross-shaped.", *FUSIONS),
+    "activation": _choice(
+        "--activation", "Upstream checkpoint: OpenAI's weights use quick_gelu.", "quick_gelu", "gelu"
+    ),
+    "caption_mode": _option(
+        "--caption-mode", "Upstream checkpoint: its caption_mode. By default, none.", metavar="MODE"
+    ),
+    "repair_captions": _option(
         "--repair-captions/--no-repair-captions",
         "Upstream checkpoint: whether its tokenizer ran ftfy. By default, it did.",
         default=None,
     ),
-    image_size=_option("--image-size", "Upstream checkpoint: its image_size. By default, 224.", type=COUNT),
-    image_heads=_option("--image-heads", "Upstream checkpoint: the image encoder's attention heads.", type=COUNT),
-    text_heads=_option("--text-heads", "Upstream checkpoint: the text encoder's attention heads.", type=COUNT),
+    "image_size": _option("--image-size", "Upstream checkpoint: its image_size. By default, 224.", type=COUNT),
+    "image_heads": _option("--image-heads", "Upstream checkpoint: the image encoder's attention heads.", type=COUNT),
+    "text_heads": _option("--text-heads", "Upstream checkpoint: the text encoder's attention heads.", type=COUNT),
+}
+
+# Few users have an upstream checkpoint, so only `export --help` lists the options that describe one.
+listed_checkpoint = _group("checkpoint", given, **_CHECKPOINT_OPTIONS)
+checkpoint = _group(
+    "checkpoint",
+    given,
+    **{name: (flag, shown | {"hidden": True}) for name, (flag, shown) in _CHECKPOINT_OPTIONS.items()},
 )
 
 
@@ -214,7 +224,7 @@ threshold = click.option(
 long_captions = click.option(
     "--long-captions",
     type=click.Choice(["windows", "truncate"]),
-    help="Past 77 tokens, score overlapping windows (the default), or cut as upstream does.",
+    help="For a model: past 77 tokens, score overlapping windows (the default), or cut as upstream does.",
 )
 find_views = click.option(
     "--find-views/--no-find-views",

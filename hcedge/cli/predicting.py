@@ -56,12 +56,11 @@ def predict(
     """Score one image, or every meme in a manifest, folder or Parquet file. OCR reads a caption that is missing.
 
     Prints a table on a terminal, and otherwise JSON Lines in input order. BUNDLE may also be a model folder or an
-    upstream checkpoint, which then runs in PyTorch.
+    upstream checkpoint, which then runs in PyTorch and takes the options that `hcedge export --help` lists for it.
     """
     from hcedge.bundle.index import is_model
     from hcedge.host.machine import usable_cores
     from hcedge.host.progress import log
-    from hcedge.inference.predictor import BATCH_SIZE
     from hcedge.manifests.sources import list_memes
     from hcedge.results.writing import choose_format, write_results
 
@@ -71,7 +70,7 @@ def predict(
     listed = list_memes(memes.absolute() if ray else memes, text, columns, output)
     total, target = len(listed), output or sys.stdout
     if not ray:
-        model["device"]["bulk"] = total >= BATCH_SIZE * model["device"].get("threads", usable_cores())
+        model["device"]["bulk"] = 2 * total > model["device"].get("threads", usable_cores())
     with _on_ray(ray, actors, bundle, listed, **model) if ray else open_predictor(bundle, **model) as predictor:
         failed = write_results(
             predictor, listed, target, format=form, overwrite=overwrite, resume=resume, with_captions=is_model(bundle)

@@ -125,7 +125,7 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 @options.overwrite
 @options.columns
 @options.limits
-@options.checkpoint
+@options.listed_checkpoint
 def export(
     model: Path, output: Path, tolerance: tuple[str, ...], columns: Columns, checkpoint: dict[str, Any], **settings: Any
 ) -> None:

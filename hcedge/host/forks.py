@@ -1,30 +1,43 @@
-"""What to do when a process forks, since the child gets no copy of its threads or of its CUDA context."""
+"""What belongs to one process. A forked child gets no copy of its parent's threads, children or CUDA context."""
 
 import ctypes
 import os
+import threading
 import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-from hcedge.errors import DeviceError
-
-
-def refuse_forked(process: int) -> None:
-    """Raise unless this is the process that opened the GPU."""
-    if process != os.getpid():
-        raise DeviceError(
-            "CUDA does not survive a fork: create the Classifier in each worker (with gunicorn, turn off preload_app)"
-        )
+_Value = TypeVar("_Value")
 
 
-def abandon_on_fork(owner: object) -> None:
-    """Keep a forked child from freeing this object, which would wait for ever on threads that were not copied."""
-    _SESSION_OWNERS.add(owner)
+class PerProcess(Generic[_Value]):
+    """A value that each process makes for itself on first use. This process starts with `first`, if that is given."""
+
+    def __init__(self, make: Callable[[], _Value], first: _Value | None = None) -> None:
+        self._make, self._value, self._lock = make, first, threading.Lock()
+        _HOLDERS.add(self)
+
+    def get(self) -> _Value:
+        with self._lock:
+            if self._value is None:
+                self._value = self._make()
+            return self._value
+
+    def held(self) -> _Value | None:
+        """Return this process's value if it has one, without making it."""
+        return self._value
+
+    def _abandon(self) -> None:
+        """Freeing the parent's value would wait for ever on threads that were not copied, so it is never freed."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._value))
+        self._value, self._lock = None, threading.Lock()
 
 
-def _abandon_sessions() -> None:
-    for owner in _SESSION_OWNERS:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+def _start_afresh() -> None:
+    for holder in _HOLDERS:
+        holder._abandon()
 
 
-_SESSION_OWNERS: "weakref.WeakSet[object]" = weakref.WeakSet()
+_HOLDERS: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_sessions)
+    os.register_at_fork(after_in_child=_start_afresh)

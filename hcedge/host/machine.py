@@ -5,17 +5,37 @@ import os
 import platform
 import re
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
+_OWNER_ONLY = 0o700
+
 _core_limits: list[int] = []
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("HCEDGE_CACHE") or platformdirs.user_cache_dir("hcedge"))
+
+
+def private_folder(name: str) -> Path:
+    """Return a folder in the cache that only this user can enter. On a read-only root it is in the temp folder."""
+    try:
+        (folder := cache_folder() / name).mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    except OSError:
+        if "HCEDGE_CACHE" in os.environ:
+            raise
+    user = os.getuid() if hasattr(os, "getuid") else 0  # Windows gives each user a temp folder.
+    (root := Path(tempfile.gettempdir(), f"hcedge-{user}")).mkdir(_OWNER_ONLY, exist_ok=True)
+    if root.lstat().st_uid != user:
+        raise PermissionError(f"{root} belongs to another user")
+    (root / name).mkdir(exist_ok=True)
+    return root / name
 
 
 def cpu_name() -> str:

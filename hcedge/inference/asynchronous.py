@@ -1,8 +1,8 @@
 """Using a classifier from asyncio, with a bound on the work that waits."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import Future
-from types import TracebackType
 
 from hcedge.backends import CLOSED
 from hcedge.errors import OverloadedError
@@ -41,16 +41,20 @@ class AsyncClassifier:
         if (pending := self.pending) >= self.max_pending:
             raise OverloadedError(f"{pending} memes are waiting already")
 
-    async def predict(self, image: ImageSource, caption: str | None = None) -> Prediction:
+    async def predict(
+        self, image: ImageSource, caption: str | None = None, further_captions: Sequence[str] = ()
+    ) -> Prediction:
         """Score one meme as `Classifier.predict` does. A call that is cancelled while it waits is never run."""
-        return unless_failed((await self.infer(image, caption)).prediction)
+        return unless_failed((await self.infer(image, caption, further_captions)).prediction)
 
-    async def infer(self, image: ImageSource, caption: str | None = None) -> Inference:
+    async def infer(
+        self, image: ImageSource, caption: str | None = None, further_captions: Sequence[str] = ()
+    ) -> Inference:
         """Score one meme, and give its features too. A bad meme gives a prediction whose `error` is set."""
         if self._closed:
             raise ValueError(CLOSED)
         self.check_room()
-        future = self._classifier.submit(image, caption)
+        future = self._classifier.submit(image, caption, further_captions)
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
         return await asyncio.wrap_future(future)
@@ -63,5 +67,5 @@ class AsyncClassifier:
     async def __aenter__(self) -> "AsyncClassifier":
         return self
 
-    async def __aexit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    async def __aexit__(self, *_: object) -> None:
         await self.aclose()

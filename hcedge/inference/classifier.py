@@ -12,10 +12,10 @@ from hcedge.backends.devices import Request, open_backend
 from hcedge.bundle.baseline import unit_length
 from hcedge.bundle.index import Bundle
 from hcedge.host.progress import log
-from hcedge.inference.decisions import Decider, Threshold, threshold_note, variant_fingerprint, with_threshold
+from hcedge.inference.decisions import Threshold, threshold_note, variant_fingerprint, with_threshold
 from hcedge.inference.known import Decision, KnownMemes, Space, forget
 from hcedge.inference.prediction import Prediction, unless_failed
-from hcedge.inference.predictor import Predictor
+from hcedge.inference.predictor import Inference, Predictor
 from hcedge.inference.towers import Features
 from hcedge.inputs.images import ImageSource
 from hcedge.inputs.limits import Limits
@@ -68,10 +68,8 @@ class Classifier(Predictor):
         """A warning if the threshold is not the one that the bundle's figures were taken at, and otherwise None."""
         if self.threshold_note:
             log.warning("%s", self.threshold_note)
-        super().__init__(
-            variant.name, preprocessor, backend, outputs, variant_fingerprint(self.bundle, variant, limits)
-        )
-        self.decider = Decider(outputs, self.identity, self.known)
+        fingerprint = variant_fingerprint(self.bundle, variant, limits)
+        super().__init__(variant.name, preprocessor, backend, outputs, fingerprint, self.known)
 
     def remember(
         self, image: ImageSource, caption: str | None = None, *, label: int, id: str | int | None = None
@@ -80,48 +78,41 @@ class Classifier(Predictor):
 
         The id is returned once the decision is on the disk. By default it is derived from the meme.
         """
-        return self.require_known().remember([self.decision(image, caption, label, id)])[0]
+        return self.require_known().remember([self.decision(self.submit(image, caption).result(), label, id)])[0]
 
     def forget(self, *ids: str | int) -> list[str]:
         """Remove the decisions with these ids, and return the ids that were there."""
         return forget(ids, self.require_known().path)
 
-    def decision(
-        self,
-        image: ImageSource,
-        caption: str | None,
-        label: int,
-        id: str | int | None,
-        *,
-        single_threaded: bool = False,
-    ) -> Decision:
-        """Run a meme through the towers, and return the decision about it without recording that yet."""
-        meme, features, _ = self.examine(image, caption, single_threaded=single_threaded)
+    def decision(self, inference: Inference, label: int, id: str | int | None) -> Decision:
+        """Return the decision about a meme that has been through the towers, without recording that yet."""
+        meme, features, _ = _examined(inference)
+        assert meme.source is not None
         if label:
             return Decision(label, meme, features, id)
         # Some variants decode a large JPEG at a reduced size, and an allowance must hold on all of them.
         decodings = (
-            replace(self.preprocessor, reduced_decoding=reduced).frames(image, len(meme.windows))[1]
+            replace(self.preprocessor, reduced_decoding=reduced).frames(meme.source, len(meme.windows))[1]
             for reduced in (False, True)
         )
         others = [pixels for pixels in decodings if not np.array_equal(pixels, meme.pixels)]
         return Decision(label, meme, features, id, others)
 
-    def examine(
-        self, image: ImageSource, caption: str | None, *, single_threaded: bool = False
-    ) -> tuple[PreparedMeme, Features, Prediction]:
+    def examine(self, image: ImageSource, caption: str | None) -> tuple[PreparedMeme, Features, Prediction]:
         """Score one meme as `predict` does, and also return the towers' inputs and outputs."""
-        meme = (self.preprocessor.single_threaded() if single_threaded else self.preprocessor).prepare(image, caption)
-        (inference,) = self.infer_batch([meme])
-        prediction = unless_failed(inference.prediction)
-        assert inference.features is not None
-        return meme, inference.features, prediction
+        return _examined(self.submit(image, caption).result())
 
     def require_known(self) -> KnownMemes:
         """Return the file of known memes, or raise a `ValueError` if this classifier has none."""
         if self.known is None:
             raise ValueError("this classifier has no file of known memes: create it with known=FILE")
         return self.known
+
+
+def _examined(inference: Inference) -> tuple[PreparedMeme, Features, Prediction]:
+    prediction = unless_failed(inference.prediction)
+    assert inference.meme is not None and inference.features is not None
+    return inference.meme, inference.features, prediction
 
 
 def _open_known(path: str | os.PathLike[str], folder: Path, bundle: Bundle) -> KnownMemes:

@@ -1,8 +1,9 @@
-"""The forms that a meme takes between the caller and the towers."""
+"""A meme as the caller gives it."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -10,44 +11,48 @@ from PIL import Image, ImageDraw
 from hcedge.errors import InferenceError, InputError
 from hcedge.inference.prediction import FailedPrediction
 from hcedge.inputs.images import ImageSource, read_file
+from hcedge.inputs.limits import Limits
 from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 Pair = tuple[ImageSource, str | None]
-Prepared = PreparedMeme | FailedPrediction
-Meme = Pair | Prepared
+Prepared = PreparedMeme | FailedPrediction | Exception
+"""A meme for the towers, its failure, or the exception that its caller gets for a wrong argument."""
 
-BYTES_PER_BATCH = 16_000_000
-"""A batch ends early once its undecoded images are this large."""
-_UNCAPTIONED_PER_BATCH = 2
+_MOST_PIXELS_COPIED = 16_000_000
 
 
-def prepare(preprocessor: Preprocessor, meme: Meme, **hooks: Any) -> Prepared:
-    """Decode and tokenize a pair. A failure that concerns this meme alone becomes its result."""
+class Upload(NamedTuple):
+    image: ImageSource
+    caption: str | None
+    further_captions: Sequence[str] = ()
+
+
+def prepare(preprocessor: Preprocessor, upload: Upload, **callbacks: Any) -> Prepared:
+    """Decode and tokenize one upload. Whatever goes wrong concerns that upload alone, so it is returned."""
     try:
-        return preprocessor.prepare(*meme, **hooks) if isinstance(meme, tuple) else meme
+        return preprocessor.prepare(*upload, **callbacks)
     except (InputError, InferenceError) as error:
         return FailedPrediction(error)
+    except Exception as error:
+        return error
 
 
-def detach(preprocessor: Preprocessor, meme: Meme) -> Meme:
-    """Take what the image holds now, because its owner may reuse the buffer or the file for the next pair.
+def detach(image: ImageSource, limits: Limits) -> tuple[ImageSource, int] | None:
+    """Copy what the image holds now, because its owner may reuse the buffer or the file. Also return the copy's bytes.
 
-    A pair that comes back holds only plain values, which another process can take. Any other is prepared at once.
+    The result is None for an image that cannot be copied whole and cheaply, or cannot be read.
     """
-    if not isinstance(meme, tuple):
-        return meme
-    image, caption = meme
-    if caption is None or type(caption) is str:
-        if isinstance(image, bytes | bytearray):
-            return bytes(image), caption
-        if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.nbytes <= BYTES_PER_BATCH:
-            return np.array(image), caption
-        if isinstance(image, str | os.PathLike):
-            try:
-                return read_file(image, preprocessor.limits), caption
-            except InputError as error:
-                return FailedPrediction(error)
-    return prepare(preprocessor, meme)
+    with suppress(Exception):  # Scoring the original reports the cause.
+        if isinstance(image, str | os.PathLike | bytes | bytearray | memoryview):
+            data = read_file(image, limits) if isinstance(image, str | os.PathLike) else bytes(image)
+            return data, len(data)
+        if isinstance(image, np.ndarray):
+            return (image.copy(), image.nbytes) if image.size <= 4 * _MOST_PIXELS_COPIED else None
+        if not getattr(image, "is_animated", False) and image.width * image.height <= _MOST_PIXELS_COPIED:
+            copy = image.copy()
+            copy.format = image.format  # Whether an orientation applies depends on the format.
+            return copy, 4 * image.width * image.height
+    return None
 
 
 def sample_pairs() -> list[Pair]:
@@ -55,41 +60,3 @@ def sample_pairs() -> list[Pair]:
     image = Image.new("RGB", (320, 240), "white")
     ImageDraw.Draw(image).text((20, 90), "warming up", "black", font_size=40)
     return [(image, "warming up"), (image, None)]
-
-
-def held_bytes(meme: Meme) -> int:
-    """Return the size of a detached meme's image."""
-    if isinstance(meme, tuple):
-        return len(image) if isinstance(image := meme[0], bytes) else getattr(image, "nbytes", 0)
-    return meme.pixels.nbytes if isinstance(meme, PreparedMeme) else 0
-
-
-def share_of_batch(size: int, memes: Sequence[Meme]) -> float:
-    """Return how much of a full batch these memes are, by their number or by their bytes."""
-    return min(max(len(memes) / size, sum(map(held_bytes, memes)) / BYTES_PER_BATCH), 1)
-
-
-def split_for_ocr(batch: Sequence[Meme]) -> list[Sequence[Meme]]:
-    """Cut up a batch that needs OCR, whose cost varies widely, so that no core is left with a long one at the end."""
-    if not any(isinstance(meme, tuple) and meme[1] is None for meme in batch):
-        return [batch]
-    return [batch[start : start + _UNCAPTIONED_PER_BATCH] for start in range(0, len(batch), _UNCAPTIONED_PER_BATCH)]
-
-
-def detached_batches(preprocessor: Preprocessor, pairs: Iterable[Pair], size: int) -> Iterator[Sequence[Meme]]:
-    """Read the pairs lazily, in batches. If `pairs` raises, the memes before the failure still come out first."""
-    batch: list[Meme] = []
-    held = 0
-    try:
-        for image, caption in pairs:
-            batch.append(meme := detach(preprocessor, (image, caption)))
-            held += held_bytes(meme)
-            if len(batch) == size or held > BYTES_PER_BATCH:
-                yield batch
-                batch, held = [], 0
-    except Exception:
-        if batch:
-            yield batch
-        raise
-    if batch:
-        yield batch

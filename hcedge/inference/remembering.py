@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hcedge.errors import InferenceError, InputError, ManifestError
-from hcedge.host.progress import progress
-from hcedge.host.workers import map_in_threads
 from hcedge.inference.classifier import Classifier
 from hcedge.inference.known import Decision
-from hcedge.inference.score_table import Failure
+from hcedge.inference.predictor import Inference
+from hcedge.inference.score_table import Failure, infer_memes
 from hcedge.manifests import Manifest, Meme
 from hcedge.manifests.sources import MemeList, list_memes
 
@@ -32,19 +31,18 @@ def remember(classifier: Classifier, memes: str | os.PathLike[str] | MemeList, l
     Every label is checked before anything is written. A later row overrides an earlier one for the same meme. Rows
     are written as the work goes on, and running it again after an interruption adds none of them twice.
     """
-    known, workers = classifier.require_known(), classifier.backend.workers
+    known = classifier.require_known()
     listed = list_memes(Path(memes)) if isinstance(memes, str | os.PathLike) else memes
     labels = _labels(listed, label)
 
-    def encode(row: tuple[Meme, int]) -> Decision | Failure:
-        meme, decided = row
+    def decide(scored: tuple[Meme, Inference], decided: int) -> Decision | Failure:
+        meme, inference = scored
         try:
-            return classifier.decision(meme.image, meme.caption, decided, meme.id, single_threaded=workers > 1)
+            return classifier.decision(inference, decided, meme.id)
         except (InputError, InferenceError) as error:
             return Failure(meme.id, str(error))
 
-    results = map_in_threads(encode, zip(listed, labels, strict=True), workers)
-    rows, outcome = iter(progress(results, "Remembering", total=len(labels))), Remembered()
+    rows, outcome = map(decide, infer_memes(classifier, listed, len(labels)), labels), Remembered()
     while chunk := list(itertools.islice(rows, _DECISIONS_PER_TRANSACTION)):
         decisions = [row for row in chunk if isinstance(row, Decision)]
         known.remember(decisions)

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from hcedge import Classifier, Manifest, write_results
-from hcedge.backends.batching import run_rows, start_rows
+from hcedge.backends.batching import run_rows
 from hcedge.backends.survey import survey
 from hcedge.bundle.index import Bundle
 from hcedge.evaluation.parity import compare
@@ -67,10 +67,11 @@ def test_batches_that_overlap_keep_their_own_results(classifier):
     shape = backend.signatures["image"].inputs["pixels"].row_shape
     counts = (backend.max_batch, 1, backend.max_batch, 3, 2)
     batches = [{"pixels": random.integers(0, 256, (count, *shape), np.uint8)} for count in counts]
-    one_at_a_time = [run_rows(backend, image=batch)["image"]["features"] for batch in batches]
-    started = [start_rows(backend, image=batch) for batch in batches]
-    for wait, expected in zip(started, one_at_a_time, strict=True):
-        np.testing.assert_allclose(wait()["image"]["features"], expected, atol=0.01)
+    one_at_a_time = [run_rows(backend, "image", batch)["features"] for batch in batches]
+    with ThreadPoolExecutor(len(batches)) as pool:
+        together = list(pool.map(lambda batch: run_rows(backend, "image", batch)["features"], batches))
+    for found, expected in zip(together, one_at_a_time, strict=True):
+        np.testing.assert_allclose(found, expected, atol=0.01)
 
 
 def test_the_fastest_form_runs(classifier, request, caplog):

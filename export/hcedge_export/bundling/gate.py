@@ -159,7 +159,9 @@ class Gate:
         }
         cuda = candidate.cuda_graphs
         if cuda:
-            fused = {name: replace(graph, path=cuda.get(name, graph.path)) for name, graph in candidate.graphs.items()}
+            fused = {
+                name: replace(graph, source=cuda.get(name, graph.path)) for name, graph in candidate.graphs.items()
+            }
             errors = probe_errors(CpuBackend(fused), self.probes, PROBE_ARRAYS)
             if not all(errors[name] <= limit for name, limit in limits.items()):
                 log.warning(

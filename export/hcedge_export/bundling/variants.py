@@ -110,9 +110,9 @@ def _copy(gate: Gate, spec: VariantSpec, towers: Sequence[Tower], reusable: Reus
     for tower in towers:
         graph, path = earlier.graphs[tower.name], folder / f"{tower.name}.onnx"
         graphs[tower.name] = GraphFile(path, graph.signature)
-        with graph.open(reusable.folder).on_disk() as checked:
-            shutil.copyfile(checked, path)
-            shutil.copyfile(weights_path(checked), weights_path(path))
+        checked = graph.open(reusable.folder).path
+        shutil.copyfile(checked, path)
+        shutil.copyfile(weights_path(checked), weights_path(path))
         if graph.cuda:
             cuda_graphs[tower.name] = path.with_suffix(".cuda.onnx")
             graph.open(reusable.folder, fused=True)  # This refuses a graph that would read any other file.

@@ -1,13 +1,13 @@
 """A trained model, and the PyTorch reference that every exported variant is compared with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import msgspec
 import torch
 
-from hcedge.backends import Backend, Batch
+from hcedge.backends import Backend, Batch, PaddedBatch
 from hcedge.bundle.graphs import Signature, Tensor
 from hcedge.bundle.settings import HATEFUL, LongCaptions, Output, Preprocessing
 from hcedge.bundle.signatures import head_signature, image_signature, text_signature
@@ -101,13 +101,11 @@ class TorchBackend(Backend):
         declared["text"] = msgspec.structs.replace(declared["text"], inputs=padded)
         self.signatures = {name: msgspec.structs.replace(declared[name], cpu_run_size=_BATCH) for name in declared}
 
-    def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
+    def submit(self, name: str, batch: PaddedBatch) -> Callable[[], Batch]:
         # On a GPU, convolutions would otherwise round their inputs to 10 bits.
         with torch.inference_mode(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return {
-                name: self._forward(name, {key: torch.tensor(array) for key, array in batch.items()})
-                for name, batch in batches.items()
-            }
+            outputs = self._forward(name, {key: torch.tensor(array) for key, array in batch.arrays().items()})
+        return lambda: outputs
 
     def close(self) -> None:
         """The weights belong to the `Model`, so there is nothing to free."""

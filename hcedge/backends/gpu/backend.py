@@ -1,6 +1,5 @@
 """A variant's graphs on a GPU. Each has its own streams, so the towers run side by side."""
 
-import os
 import threading
 import traceback
 import weakref
@@ -12,8 +11,8 @@ from hcedge.backends.gpu.runner import LoadProgram, Runner
 from hcedge.backends.probes import check_probes
 from hcedge.backends.request import Request
 from hcedge.bundle.index import Variant
-from hcedge.errors import OutOfMemoryError
-from hcedge.host.forks import refuse_forked
+from hcedge.errors import DeviceError, OutOfMemoryError
+from hcedge.host.forks import PerProcess
 from hcedge.host.machine import usable_cores
 from hcedge.host.progress import log
 
@@ -35,11 +34,11 @@ class GpuBackend(Backend):
     ) -> None:
         self.hardware, self.workers = f"{gpu.name}, {engine}", request.threads or usable_cores()
         self.signatures = {name: graph.signature for name, graph in variant.graphs.items()}
-        self.max_batch, self._process = max_batch, os.getpid()
+        self.max_batch, self._opened = max_batch, PerProcess(_refuse_fork, gpu)
         self._runners: dict[str, Runner] = {}
         with STARTING:
             gpu.open()
-            self._release = weakref.finalize(self, _release, gpu, self._runners, self._process)
+            self._release = weakref.finalize(self, _release, self._opened, self._runners)
             self._release.atexit = False
             try:
                 with gpu.current():
@@ -52,19 +51,12 @@ class GpuBackend(Backend):
                 raise
 
     def submit(self, name: str, batch: PaddedBatch) -> Callable[[], Batch]:
-        refuse_forked(self._process)
+        self._opened.get()
         return self._runners[name].submit(batch)
 
-    def run(self, batches: Mapping[str, Batch]) -> dict[str, Batch]:
-        started = {
-            name: self.submit(name, PaddedBatch.whole(self.signatures[name], batch)) for name, batch in batches.items()
-        }
-        return {name: outputs() for name, outputs in started.items()}
-
     def close(self) -> None:
-        if self._process == os.getpid():
-            with STARTING:
-                self._release()
+        with STARTING:
+            self._release()
 
 
 def with_fitting_batch(request: Request, gpu: Gpu, open_at: Callable[[int], GpuBackend]) -> GpuBackend:
@@ -87,8 +79,14 @@ def _drop_locals(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def _release(gpu: Gpu, runners: Mapping[str, Runner], process: int) -> None:
-    if process == os.getpid():
+def _refuse_fork() -> Gpu:
+    raise DeviceError(
+        "CUDA does not survive a fork: create the Classifier in each worker (with gunicorn, turn off preload_app)"
+    )
+
+
+def _release(opened: PerProcess[Gpu], runners: Mapping[str, Runner]) -> None:
+    if gpu := opened.held():
         with gpu.current():
             for runner in runners.values():
                 runner.close()

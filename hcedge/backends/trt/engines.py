@@ -64,7 +64,7 @@ class Engine:
     @property
     def path(self) -> Path:
         key = hashlib.sha256(self.built_for.encode()).hexdigest()[:20]
-        return cache_folder() / "engines" / f"{self.graph.path.stem}-{key}.engine"
+        return cache_folder() / "engines" / f"{self.graph.source.stem}-{key}.engine"
 
     @property
     def is_cached(self) -> bool:
@@ -84,10 +84,10 @@ class Engine:
     def _build(self) -> bytes:
         cause = "The cached one is damaged or foreign" if self.path.exists() else "This is done once"
         log.warning(
-            "Building a %s engine for %s, which can take minutes. %s", self.library.name, self.graph.path, cause
+            "Building a %s engine for %s, which can take minutes. %s", self.library.name, self.graph.source, cause
         )
-        with self.graph.on_disk() as path:
-            plan = bytes(self.library.build(path, self.profiles, self.workspace_megabytes, self.gpu))
+        path = self.graph.path
+        plan = bytes(self.library.build(path, self.profiles, self.workspace_megabytes, self.gpu))
         write_whole(self.path, plan)
         record = _Record(self.built_for, hashlib.sha256(plan).hexdigest())
         write_whole(self.path.with_suffix(".json"), msgspec.json.encode(record))

@@ -20,7 +20,7 @@ class TensorRtProgram(Program):
 
     def __init__(self, engine: Engine, gpu: Gpu, stream: Any) -> None:
         self._gpu, self._stream = gpu, stream
-        self._library, self._name, self._profiles = engine.library, engine.graph.path.stem, engine.profiles
+        self._library, self._name, self._profiles = engine.library, engine.graph.source.stem, engine.profiles
         self._shape_count = len(bucketed_shapes(engine.graph.signature, engine.max_batch))
         self._kernel_file = engine.path.with_suffix(".kernels")
         self._contexts: list[Any] = []

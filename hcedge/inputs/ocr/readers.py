@@ -62,7 +62,7 @@ def reader_version(scripts: Sequence[ScriptModel] = ()) -> str:
 
 def _run_on(backend: Backend, graph: str, images: Sequence[Pixels]) -> list[Floats]:
     rows = images if graph == DETECTOR else [in_steps(image) for image in images]
-    outputs = run_rows(backend, **{graph: {INPUT: rows}})[graph][OUTPUT]
+    outputs = run_rows(backend, graph, {INPUT: rows})[OUTPUT]
     if graph == DETECTOR:
         return [output[: row.shape[0], : row.shape[1]] for row, output in zip(rows, outputs, strict=True)]
     return [output[: row.shape[1]] for row, output in zip(rows, outputs, strict=True)]

@@ -1,6 +1,5 @@
 """Running PP-OCR's model files as they are published, in FP32. This is the reference for a bundle's OCR graphs."""
 
-import os
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
@@ -15,11 +14,13 @@ import numpy as np
 from hcedge.arrays import Floats, Pixels
 from hcedge.bundle.ocr import DETECTOR, RECOGNISER, Script
 from hcedge.errors import needs_extra
+from hcedge.host.forks import PerProcess
 
 PIXEL_MIDDLE = 127.5
 
 _FILES = {DETECTOR: "PP-OCRv6_det_small.onnx", RECOGNISER: "PP-OCRv6_rec_small.onnx"}
 _OPENING = threading.Lock()
+_OPENERS = PerProcess(lambda: cache(_open))
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,14 @@ class StockNetworks:
         script = next((model for model in self.scripts if model.script.graph == graph), None)
         path, alphabet = (script.path, script.alphabet) if script else (stock_path(graph), ())
         with _OPENING:
-            session, symbols = _open(path, alphabet, self.threads, os.getpid())
+            session, symbols = _OPENERS.get()(path, alphabet, self.threads)
         outputs = (session.run(None, {session.get_inputs()[0].name: normalised(image[None])})[0][0] for image in images)
         if graph == DETECTOR:
             return [output[0] for output in outputs]
         return [np.stack([symbols[output.argmax(axis=1)], output.max(axis=1)], axis=1) for output in outputs]
 
 
-@cache  # for each process, because sessions do not survive a fork
-def _open(path: Path, alphabet: tuple[str, ...], threads: int | None, process: int) -> tuple[Any, Floats]:
+def _open(path: Path, alphabet: tuple[str, ...], threads: int | None) -> tuple[Any, Floats]:
     with needs_extra("ocr,cpu", "reading text from an image"):
         import onnx
 

@@ -2,14 +2,14 @@
 
 import gc
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from hcedge import Classifier, DeviceError, EngineOptions
-from hcedge.backends.batching import run_rows, start_rows
+from hcedge.backends import PaddedBatch
+from hcedge.backends.batching import run_rows
 from hcedge.backends.gpu.driver import Gpu
 from hcedge.backends.survey import best_device
 from tests.standins.driver import CUresult
@@ -20,11 +20,16 @@ def frames(classifier, count, seed):
     return {"pixels": np.random.default_rng(seed).integers(0, 256, (count, *shape), np.uint8)}
 
 
+def start(classifier, graph, arrays):
+    shapes = {name: array.shape for name, array in arrays.items()}
+    return classifier.backend.submit(graph, PaddedBatch(classifier.backend.signatures[graph], arrays, shapes))
+
+
 @pytest.mark.parametrize("max_batch", [1, 5, 16])
 def test_scores_are_those_of_the_graphs(fp16_scores, device, bundle, pairs, max_batch):
     with Classifier(bundle, engine_options=EngineOptions(max_batch)) as classifier:
         assert (classifier.device, classifier.variant) == (f"{device}:0", "nvidia-fp16")
-        assert [each.prediction.score for each in classifier.infer_batch(pairs)] == fp16_scores
+        assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
 
 
 def test_a_long_list_goes_through_the_decoders_in_order(fp16_scores, device, bundle, pairs):
@@ -44,9 +49,11 @@ def test_every_shape_is_ready_before_the_first_request_from_any_thread(
         for count in range(1, 10):
             for length in (2, 25, 77):
                 run_rows(
-                    classifier.backend, text={"token_ids": np.ones((count, length), np.int32), "lengths": [2] * count}
+                    classifier.backend,
+                    "text",
+                    {"token_ids": np.ones((count, length), np.int32), "lengths": [2] * count},
                 )
-            run_rows(classifier.backend, image=frames(classifier, count, 0))
+            run_rows(classifier.backend, "image", frames(classifier, count, 0))
         assert not {"cuMemAlloc", "cuMemHostAlloc", "cuStreamBeginCapture", *captures} & {
             *world.driver._calls,
             *captures,
@@ -56,23 +63,24 @@ def test_every_shape_is_ready_before_the_first_request_from_any_thread(
 def test_the_next_batch_and_the_other_tower_are_queued_before_anyone_waits(with_tensorrt, bundle, world):
     with Classifier(bundle) as classifier:
         world.driver._calls.clear()
-        text = {"token_ids": np.ones((3, 5), np.int32), "lengths": [5] * 3}
-        started = [start_rows(classifier.backend, image=frames(classifier, 8, seed), text=text) for seed in range(2)]
+        text = {"token_ids": np.ones((4, 24), np.int32), "lengths": np.int32([5] * 4)}
+        started = [start(classifier, "image", frames(classifier, 8, seed)) for seed in range(2)]
+        started += [start(classifier, "text", text) for _ in range(2)]
         assert world.driver._calls.count("cuGraphLaunch") == len(world.driver._busy()) == 4
         assert not [call for call in world.driver._calls if "Synchronize" in call]
-        assert len(started[1]()["image"]["features"]) == 8
+        assert len(started[1]()["features"]) == 8
 
 
 def test_any_number_of_started_batches_keep_their_own_results(device, bundle):
     with Classifier(bundle) as classifier:
-        batches = [frames(classifier, count, count) for count in (8, 3, 20, 1, 8)]
-        expected = [run_rows(classifier.backend, image=batch)["image"]["features"] for batch in batches]
-        started = [start_rows(classifier.backend, image=batch) for batch in batches]
+        batches = [frames(classifier, count, count) for count in (8, 2, 4, 1, 8)]
+        expected = [run_rows(classifier.backend, "image", batch)["features"] for batch in batches]
+        started = [start(classifier, "image", batch) for batch in batches]
         for batch in batches:
             batch["pixels"].fill(0)
-        assert np.array_equal(started[2]()["image"]["features"], expected[2])
+        assert np.array_equal(started[2]()["features"], expected[2])
     for wait, features in zip(started, expected, strict=True):  # Closing finishes what was started.
-        assert np.array_equal(wait()["image"]["features"], features)
+        assert np.array_equal(wait()["features"], features)
 
 
 @pytest.mark.parametrize("batch", [1, 2, 4, 8])
@@ -132,13 +140,13 @@ def test_a_failing_cuda_call_is_an_error_and_leaks_nothing(device, bundle, world
 
 def test_a_failed_run_leaves_the_next_one_right(device, bundle, world):
     with Classifier(bundle) as classifier:
-        expected = run_rows(classifier.backend, image=frames(classifier, 2, 0))["image"]["features"]
+        expected = run_rows(classifier.backend, "image", frames(classifier, 2, 0))["features"]
         world.driver._failing["cuMemcpyDtoHAsync"] = CUresult.CUDA_ERROR_UNKNOWN
         with pytest.raises(DeviceError, match="CUDA_ERROR_UNKNOWN"):
-            run_rows(classifier.backend, image=frames(classifier, 2, 1))
+            run_rows(classifier.backend, "image", frames(classifier, 2, 1))
         world.driver._failing.clear()
         for _ in range(2):
-            features = run_rows(classifier.backend, image=frames(classifier, 2, 0))["image"]["features"]
+            features = run_rows(classifier.backend, "image", frames(classifier, 2, 0))["features"]
             assert np.array_equal(features, expected)
 
 
@@ -154,7 +162,7 @@ def test_close_frees_everything_at_once(device, bundle, world):
     finally:
         gc.enable()
     with pytest.raises(ValueError, match="closed"):
-        run_rows(backend, image=rows)
+        run_rows(backend, "image", rows)
 
 
 def test_overwriting_the_bundle_changes_nothing(fp16_scores, device, bundle_copy, pairs):
@@ -162,11 +170,11 @@ def test_overwriting_the_bundle_changes_nothing(fp16_scores, device, bundle_copy
         for path in bundle_copy.rglob("*.data"):
             with path.open("r+b") as file:
                 file.write(bytes(path.stat().st_size))
-        assert [each.prediction.score for each in classifier.infer_batch(pairs)] == fp16_scores
+        assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
 
 
 def test_a_forked_worker_is_told_what_to_do(device, bundle, monkeypatch):
     with Classifier(bundle) as classifier, monkeypatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: -1)
+        patch.setattr(classifier.backend._opened, "_value", None)  # As a fork leaves it.
         with pytest.raises(DeviceError, match="in each worker"):
-            run_rows(classifier.backend, image=frames(classifier, 1, 0))
+            run_rows(classifier.backend, "image", frames(classifier, 1, 0))

@@ -17,7 +17,7 @@ def test_kernels_are_compiled_at_the_first_start_only(fp16_scores, bundle, pairs
         with Classifier(bundle) as classifier:
             count = len(world.compiled)
             world.compiled.clear()
-            assert [each.prediction.score for each in classifier.infer_batch(pairs)] == fp16_scores
+            assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
         assert world.compiled == []
         return count
 

@@ -4,20 +4,22 @@ import threading
 import pytest
 
 from hcedge import AsyncClassifier, Classifier, InputError, OverloadedError
+from hcedge.inputs.preprocessing import Preprocessor
 
 
 @pytest.fixture
 def watched(bundle):
-    """A classifier with one worker, which records its batches' captions and waits for `go`."""
+    """A classifier with one worker, which records the captions that it starts on and waits for `go`."""
+
+    class Watched(Preprocessor):
+        def prepare(self, image, caption, further, **hooks):
+            classifier.started.append(caption)
+            assert classifier.go.wait(30)
+            return super().prepare(image, caption, **hooks)
+
     classifier = Classifier(bundle, "cpu", "fp32", threads=1)
-    classifier.batches, classifier.go, score = [], threading.Event(), classifier.infer_batch
-
-    def infer_batch(pairs):
-        classifier.batches.append([caption for _, caption in pairs])
-        assert classifier.go.wait(30)
-        return score(pairs)
-
-    classifier.infer_batch = infer_batch
+    classifier.started, classifier.go = [], threading.Event()
+    classifier.preprocessor = Watched(**vars(classifier.preprocessor))
     return classifier
 
 
@@ -28,7 +30,7 @@ async def start(front, *pairs):
 
 
 async def running(classifier):
-    while not classifier.batches:
+    while not classifier.started:
         await asyncio.sleep(0.01)
 
 
@@ -40,7 +42,7 @@ def test_concurrent_calls_get_their_own_scores(fp32, manifest, reference_scores)
     assert [result.score for result in asyncio.run(run())] == pytest.approx(reference_scores, abs=1e-4)
 
 
-def test_a_lone_call_starts_at_once_and_those_that_wait_share_a_batch(watched, memes):
+def test_a_lone_call_starts_at_once_and_one_that_is_cancelled_while_it_waits_never_does(watched, memes):
     async def run():
         async with AsyncClassifier(watched, max_pending=5) as front:
             calls = await start(front, (memes[0].image, "a"))
@@ -59,7 +61,7 @@ def test_a_lone_call_starts_at_once_and_those_that_wait_share_a_batch(watched, m
             await front.predict(memes[0].image, "g")
 
     asyncio.run(run())
-    assert watched.batches == [["a"], ["b", "d", "e"]]
+    assert watched.started == ["a", "b", "d", "e"]
 
 
 def test_a_bad_call_does_not_disturb_its_batch(watched, memes, reference_scores):
@@ -72,5 +74,5 @@ def test_a_bad_call_does_not_disturb_its_batch(watched, memes, reference_scores)
             return await asyncio.gather(*calls, return_exceptions=True)
 
     unreadable, good, wrong = asyncio.run(run())
-    assert (type(unreadable), type(wrong), len(watched.batches[1])) == (InputError, TypeError, 3)
+    assert (type(unreadable), type(wrong)) == (InputError, TypeError)
     assert good.score == pytest.approx(reference_scores[0], abs=1e-4)
