@@ -14,6 +14,7 @@ from hcedge.evaluation.metrics import auroc, macro
 from hcedge.host.progress import progress
 from hcedge_export.errors import ModelError
 from hcedge_export.model.head import Head, HeadShape
+from hcedge_export.threads import limited_threads
 from hcedge_export.training.blending import add_linear_path
 from hcedge_export.training.platt import Platt
 from hcedge_export.training.rows import Rows
@@ -24,6 +25,9 @@ _BATCH = 64
 _EPOCHS = 20
 _WEIGHT_DECAY = 1e-4
 _PAPER_RATE, _PAPER_GRADIENT_CLIP = 1e-4, 0.1
+# A smaller head's operations are so brief that threads mostly wait for each other. OpenMP spins as it waits, which
+# makes the fit several times slower as soon as another process wants a core.
+_THREADED_WEIGHTS = 10_000_000
 
 # The default recipe's learning rate is the paper's at the paper's width of 1024, and higher for narrower heads.
 _RATE_TIMES_WIDTH, _MAX_RATE = 0.1, 1e-3
@@ -38,7 +42,7 @@ _MIN_LABEL_RATE = 1e-3
 def fit_head(shape: HeadShape, training: Rows, validation: Rows, seed: int, recipe: Recipe = "default") -> Head:
     """Fit a head to each training meme's first view. The default recipe's head also gets a linear path."""
     rows = training.first_views()
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), limited_threads(1 if shape.weight_count < _THREADED_WEIGHTS else None):
         torch.manual_seed(seed)
         if recipe == "paper":
             return _descend(_PaperRecipe(shape), rows, validation)

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 from hcedge.inference.towers import Features
 from hcedge_export import ModelError
 from hcedge_export.model.head import Head, HeadShape
+from hcedge_export.threads import limited_threads
 from hcedge_export.training.blending import add_linear_path
 from hcedge_export.training.fitting import _loss, fit_head
 from hcedge_export.training.linear import fit_regression
@@ -72,6 +73,15 @@ def test_of_two_contradicting_rows_the_heavier_wins():
     head = fit_head(SHAPE, training, heavier, seed=0)
     assert roc_auc_score(truth, heavier.served_logits(head)) > 0.8
     assert roc_auc_score(truth, heavier.view_logits(head.linear_logits)) > 0.8
+
+
+def test_a_small_head_is_fitted_on_one_thread(monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt(torch.get_num_threads())
+
+    monkeypatch.setattr(Head, "project", stop)
+    with limited_threads(2), pytest.raises(KeyboardInterrupt, match="1"):
+        fit_head(SHAPE, rows(*sample(40, 0)), rows(*sample(40, 1)), seed=0)
 
 
 def test_a_loss_that_is_not_finite_stops_training():
