@@ -83,13 +83,13 @@ def regression(outputs, splits):
 
     dev_scores, test_scores = np.split(np.column_stack([scores(labels) for labels in y.T]), [len(dev_x)])
     threshold = operating_point(None, outputs, "default").choose(dev_y, dev_scores)
-    return LabelledScores(tuple(Output(output.name, threshold) for output in outputs), test_y, test_scores)
+    return LabelledScores.of(tuple(Output(output.name, threshold) for output in outputs), test_y, test_scores)
 
 
 def majority(outputs, splits):
     train, _, test = splits
     answers = (train.truth.mean(dim=0) > 0.5).float().expand_as(test.truth)
-    return LabelledScores(outputs, test.truth.bool().numpy(), answers.numpy())
+    return LabelledScores.of(outputs, test.truth.bool().numpy(), answers.numpy())
 
 
 @click.command(help=__doc__)

@@ -53,6 +53,7 @@ def evaluate(
     from hcedge.evaluation import accuracy
     from hcedge.manifests import Manifest
     from hcedge.reports.pages import evaluation_page
+    from hcedge.reports.tables import evaluation_sections
     from hcedge.results.rows import Challenge
 
     if submission:
@@ -65,11 +66,12 @@ def evaluate(
             predictor, *(Manifest(path, columns) for path in memes), slices=slices, against=old, edits=edits
         )
     report = details.evaluation
-    (reports.print_json if as_json else reports.print_evaluation)(report)
+    reports.show(report, evaluation_sections(report), as_json=as_json)
     page.write(partial(evaluation_page, details), model["limits"])
     if submission:
-        layout = Challenge()
-        write_whole(submission, "\n".join([layout.header, *map(layout.line, details.rows()), ""]).encode())
+        layout, results = Challenge(), zip(details.memes, details.predictions, strict=True)
+        lines = (layout.line({"id": meme.id} | result.to_dict()) for meme, result in results)
+        write_whole(submission, "\n".join([layout.header, *lines, ""]).encode())
     reports.finish(list(dict.fromkeys(report.failures + (report.against.failures if report.against else []))))
 
 
@@ -105,13 +107,15 @@ def parity(
     from hcedge.inference.classifier import Classifier
     from hcedge.manifests import Manifest
     from hcedge.reports.pages import parity_page
+    from hcedge.reports.tables import parity_sections, worst_rows
 
     manifest = Manifest(memes, columns)
     with Classifier(bundle, **device, limits=limits) as classifier:
         details = compare(classifier, manifest, reference, partial(open_reference, classifier, checkpoint))
-    (reports.print_json if as_json else reports.print_parity)(details.report)
+    report = details.report
+    reports.show(report, [*parity_sections(report), worst_rows(report)], as_json=as_json)
     page.write(partial(parity_page, details), limits)
-    reports.finish(details.report.failures, passed=details.report.passed)
+    reports.finish(report.failures, passed=report.passed)
 
 
 @click.command()

@@ -9,8 +9,6 @@ import msgspec
 
 from hcedge.backends.building import BuiltEngine
 from hcedge.bundle.index import Bundle, Variant, describe_ocr
-from hcedge.evaluation.accuracy import Evaluation
-from hcedge.evaluation.parity import ParityReport
 from hcedge.host.progress import log, printable
 from hcedge.inference.score_table import Failure
 from hcedge.reports import tables
@@ -26,13 +24,11 @@ def print_sections(*sections: tables.Section) -> None:
     click.echo("\n\n".join(section if isinstance(section, str) else tables.aligned(section) for section in sections))
 
 
-def print_evaluation(evaluation: Evaluation, what: str = "memes") -> None:
-    print_sections(*tables.evaluation_sections(evaluation, what))
-
-
-def print_parity(report: ParityReport) -> None:
-    worst = [(str(row.id), f"{row.reference:.4f}", f"{row.variant:.4f}") for row in report.worst_rows[:5]]
-    print_sections(*tables.parity_sections(report), [("worst rows", "reference", report.variant), *worst])
+def show(report: object, sections: Sequence[tables.Section], *, as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        print_sections(*sections)
 
 
 def print_bundle(bundle: Bundle) -> None:
@@ -63,16 +59,11 @@ def _describe_reading(variant: Variant) -> str:
 
 
 def print_engines(engines: Sequence[BuiltEngine]) -> None:
-    rows = [
-        (
-            engine.variant,
-            f"{engine.path.stat().st_size / 1e6:.0f} MB",
-            "verified" if engine.verified else "unverified until first use",
-            str(engine.path),
-        )
-        for engine in engines
-    ]
-    print_sections([("variant", "size", "state", "engine"), *rows])
+    rows = [("variant", "size", "state", "engine")]
+    for engine in engines:
+        state = "verified" if engine.verified else "unverified until first use"
+        rows.append((engine.variant, f"{engine.path.stat().st_size / 1e6:.0f} MB", state, str(engine.path)))
+    print_sections(rows)
 
 
 def finish(failures: Sequence[Failure], *, passed: bool = True) -> None:

@@ -21,6 +21,10 @@ With real data, as JSON Lines of {"id", "img", "text", "label"}:
   hcedge export model -o bundle --data train.jsonl --check dev.jsonl
   hcedge parity bundle test.jsonl --reference model
   hcedge predict bundle meme.png --text "its caption\""""
+_FUSIONS = (
+    "What the MLP reads: the two vectors' elementwise product (align), their outer product (cross), that without its "
+    "diagonal (cross_nd), both vectors (concat), both weighted by attention (cmaf), or align and concat together."
+)
 
 
 @click.command()
@@ -37,14 +41,8 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     slowest = max(result.milliseconds.values())
     speed = [(name, f"{ms:.1f} ms", f"{slowest / ms:.1f}x") for name, ms in result.milliseconds.items()]
     predictions = [
-        (
-            Path(str(meme.image)).name,
-            str(meme.caption),
-            str(meme.label),
-            f"{prediction.score:.3f}",
-            str(prediction.label),
-        )
-        for meme, prediction in result.predictions
+        (Path(str(meme.image)).name, str(meme.caption), str(meme.label), f"{found.score:.3f}", str(found.label))
+        for meme, found in result.predictions
     ]
     again = shlex.join(["hcedge", "predict", str(folder / "bundle"), str(folder / "data" / "test.jsonl")])
     reports.print_sections(
@@ -68,7 +66,7 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
 @click.option("--val", type=options.EXISTING, help="Memes for calibrating scores. By default, a fifth of TRAIN.")
 @click.option("--backbone", default="ViT-L-14", show_default=True, help="An open_clip name or folder.")
 @click.option("--pretrained", help="An open_clip tag or a weights file. By default openai, or webli for SigLIP.")
-@click.option("--fusion", type=click.Choice(options.FUSIONS), default="align", show_default=True)
+@click.option("--fusion", type=click.Choice(options.FUSIONS), default="align", show_default=True, help=_FUSIONS)
 @click.option("--dim", type=options.COUNT, help="The head's width. By default 1024, and 32 for the cross fusions.")
 @click.option("--projection-layers", type=options.COUNT, default=1, show_default=True)
 @click.option("--layers", type=click.IntRange(min=0), default=1, show_default=True, help="Pre-output layers.")
@@ -92,11 +90,12 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
     import hcedge_export
     from hcedge.cli import reports
     from hcedge.manifests import Manifest
+    from hcedge.reports.tables import evaluation_sections
 
     manifests = [Manifest(path, columns) for path in memes]
     result = hcedge_export.train(manifests, output, val=Manifest(val, columns) if val else None, **settings)
-    reports.print_evaluation(result.validation, "validation memes")
-    click.echo(f"\nWrote {output}, trained on {result.rows} memes.")
+    wrote = f"Wrote {output}, trained on {result.rows} memes."
+    reports.print_sections(*evaluation_sections(result.validation, "validation memes"), wrote)
     reports.finish(result.failures, passed=result.missed_target is None)
 
 
@@ -203,11 +202,9 @@ def explain(
     assumptions = hcedge_export.Assumptions(**checkpoint)
     result = hcedge_export.explain(model, Manifest(memes, columns), assumptions=assumptions, **settings)
     clusters = [[meme.id for meme in cluster] for cluster in result.clusters]
-    if as_json:
-        reports.print_json({"model": result.model, "clusters": clusters, "failures": result.failures})
-    else:
-        rows = [(str(number), str(len(ids)), ", ".join(map(str, ids[:4]))) for number, ids in enumerate(clusters, 1)]
-        reports.print_sections(result.summary, [("cluster", "memes", "the most typical"), *rows])
+    rows = [(str(number), str(len(ids)), ", ".join(map(str, ids[:4]))) for number, ids in enumerate(clusters, 1)]
+    report = {"model": result.model, "clusters": clusters, "failures": result.failures}
+    reports.show(report, [result.summary, [("cluster", "memes", "the most typical"), *rows]], as_json=as_json)
     page.write(partial(explanation_page, result), settings["limits"])
     reports.finish(result.failures)
 

@@ -1,7 +1,8 @@
 """Measuring how well a model does on labelled memes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from hcedge.errors import HcedgeError, ManifestError
 from hcedge.evaluation import groups
 from hcedge.evaluation.drift import Drift, DriftMonitor
 from hcedge.evaluation.figures import Difference, Figures, LabelledScores, differences, figures
+from hcedge.evaluation.metrics import summary
 from hcedge.evaluation.survival import Survival, measure_survival
 from hcedge.evaluation.thresholds import ThresholdFigures, threshold_table
 from hcedge.host.progress import log, progress
@@ -21,7 +23,7 @@ from hcedge.inference.prediction import Prediction
 from hcedge.inference.predictor import Inference, Predictor
 from hcedge.inference.score_table import Failure, ScoreTable, score_memes
 from hcedge.inputs import captions, images
-from hcedge.manifests import Manifest, Meme, Memes, as_manifest
+from hcedge.manifests import Meme, Memes, as_manifest
 from hcedge.manifests.targets import main_truth
 
 
@@ -72,27 +74,10 @@ class EvaluationDetails:
     """Every meme, with NaN scores for those that failed."""
     predictions: list[Prediction]
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """Yield each meme's id, with its score and label unless it failed."""
-        for meme, result in zip(self.memes, self.predictions, strict=True):
-            yield {"id": meme.id} | ({} if result.error else {"score": result.score, "label": result.label})
 
-
-def evaluate(
-    predictor: Predictor,
-    *memes: Memes,
-    slices: Iterable[str] = (),
-    against: Predictor | None = None,
-    edits: bool = False,
-) -> Evaluation:
-    """Score labelled manifests at the predictor's threshold, and report on each of them and on all together.
-
-    Args:
-        slices: Columns to break the figures down by.
-        against: An older model with the same outputs, for paired differences.
-        edits: Also measure how many decisions survive shrinking, cropping, padding, screenshots and other edits.
-    """
-    return evaluate_in_detail(predictor, *memes, slices=slices, against=against, edits=edits).evaluation
+def evaluate(predictor: Predictor, *memes: Memes, **options: Any) -> Evaluation:
+    """Score labelled manifests at the predictor's threshold. The options are those of `evaluate_in_detail`."""
+    return evaluate_in_detail(predictor, *memes, **options).evaluation
 
 
 def evaluate_in_detail(
@@ -102,12 +87,24 @@ def evaluate_in_detail(
     against: Predictor | None = None,
     edits: bool = False,
 ) -> EvaluationDetails:
-    """Do what `evaluate` does, and keep the rows."""
+    """Report on each manifest and on all together, and keep the rows.
+
+    Args:
+        slices: Columns to break the figures down by.
+        against: An older model with the same outputs, for paired differences.
+        edits: Also measure how many decisions survive shrinking, cropping, padding, screenshots and other edits.
+    """
+    names = [[output.name for output in main_outputs(model.outputs)] for model in (predictor, against or predictor)]
+    if names[0] != names[1]:
+        raise HcedgeError(f"the two models have different labels, so they cannot be compared: {names[0]}, {names[1]}")
     manifests = [as_manifest(source) for source in memes]
-    listed, truth = _read(manifests, predictor, against)
+    listed = [meme for manifest in manifests for meme in manifest]
+    truth = np.concatenate([main_truth(manifest, predictor.outputs) for manifest in manifests])
+    if truth.all() or not truth.any():
+        log.warning("These memes are all of one class, so they have no AUROC, and F1 says little")
     sliced = {column: groups.slice_rows(listed, column) for column in slices}
-    results = _score(predictor, listed, truth)
-    run, everything = results.table, results.scored
+    monitor = DriftMonitor(predictor.bundle.baseline if isinstance(predictor, Classifier) else None, window=None)
+    run, everything, predictions = _score(predictor, listed, truth, monitor)
     if not run.scored.any():
         raise ManifestError(f"no meme could be scored. The first: {run.errors[0]}")
 
@@ -117,99 +114,67 @@ def evaluate_in_detail(
             name: figures(everything.where(rows)) for name, rows in progress(kept.items(), "Intervals") if len(rows)
         }
 
-    scored_rows = np.flatnonzero(run.scored).tolist()
-    decided = [results.predictions[row] for row in scored_rows]
-    evaluation = summarise(predictor.variant, predictor.identity, everything.where(run.scored), run.failures)
+    scored, decided = everything.where(run.scored), list(compress(predictions, run.scored))
+    evaluation = summarise(predictor.variant, predictor.identity, scored, run.failures)
     evaluation.threshold_note = predictor.threshold_note if isinstance(predictor, Classifier) else None
     evaluation.matches = sum(prediction.match is not None for prediction in decided)
-    evaluation.drift = results.drift
-    evaluation.manifests = breakdown(_manifest_rows(manifests)) if len(manifests) > 1 else {}
+    evaluation.drift = monitor.read()
+    if len(manifests) > 1:
+        evaluation.manifests = breakdown(groups.rows_by_key([str(each.path) for each in manifests for _ in each]))
     evaluation.slices = {column: breakdown(parts) for column, parts in sliced.items()}
-    _add_groups(evaluation, predictor, run.with_captions(listed), run.scored, everything)
+    _add_groups(evaluation, predictor, list(compress(run.with_captions(listed), run.scored)), scored)
     if edits:
-        originals, positive = [listed[row] for row in scored_rows], np.asarray(truth[run.scored].any(axis=1))
-        evaluation.survival = measure_survival(predictor, originals, decided, positive)
+        positive = np.asarray(scored.truth.any(axis=1))
+        evaluation.survival = measure_survival(predictor, list(compress(listed, run.scored)), decided, positive)
     if against is not None:
-        evaluation.against = _compare(results, against, _score(against, run.with_captions(listed), truth))
-    return EvaluationDetails(evaluation, listed, run, everything, results.predictions)
+        evaluation.against = _compare(everything, against, run.with_captions(listed))
+    return EvaluationDetails(evaluation, listed, run, everything, predictions)
 
 
 def summarise(variant: str, model: str, scored: LabelledScores, failures: list[Failure]) -> Evaluation:
     """Compute the figures that need only labels and scores."""
     threshold = scored.outputs[0].threshold
+    majority = np.broadcast_to(scored.truth.mean(axis=0) > 0.5, scored.truth.shape)
     return Evaluation(
         **msgspec.structs.asdict(figures(scored)),
         variant=variant,
         model=model,
         threshold=threshold,
         thresholds=threshold_table(scored.truth, scored.scores, also=[threshold]),
-        majority_baseline=scored.majority().summary(),
+        majority_baseline=summary(scored.truth, majority.astype(float), majority),
         failures=failures,
     )
 
 
-@dataclass(frozen=True)
-class _Results:
-    """One predictor's results on every meme, including those that failed."""
-
-    table: ScoreTable
-    predictions: list[Prediction]
-    scored: LabelledScores
-    drift: Drift
-
-
-def _read(manifests: Sequence[Manifest], predictor: Predictor, against: Predictor | None) -> tuple[list[Meme], Flags]:
-    names = [[output.name for output in main_outputs(model.outputs)] for model in (predictor, against or predictor)]
-    if names[0] != names[1]:
-        raise HcedgeError(f"the two models have different labels, so they cannot be compared: {names[0]}, {names[1]}")
-    truth = np.concatenate([main_truth(manifest, predictor.outputs) for manifest in manifests])
-    if truth.all() or not truth.any():
-        log.warning("These memes are all of one class, so they have no AUROC, and F1 says little")
-    return [meme for manifest in manifests for meme in manifest], truth
-
-
-def _score(predictor: Predictor, memes: Sequence[Meme], truth: Flags) -> _Results:
+def _score(
+    predictor: Predictor, memes: Sequence[Meme], truth: Flags, monitor: DriftMonitor
+) -> tuple[ScoreTable, LabelledScores, list[Prediction]]:
     """Take the decisions from the predictions, because a known meme can override the threshold."""
-    monitor = DriftMonitor(predictor.bundle.baseline if isinstance(predictor, Classifier) else None, window=None)
     predictions: list[Prediction] = []
 
     def observe(inference: Inference) -> None:
         monitor.observe(inference)
         predictions.append(inference.prediction)
 
-    table = score_memes(predictor, memes, len(memes), observe=observe)
-    outputs = main_outputs(predictor.outputs)
-    decisions = np.array([[not p.error and p.labels[output.name] for output in outputs] for p in predictions], bool)
-    scored = LabelledScores(outputs, truth, table.scores[:, : len(outputs)], decisions)
-    return _Results(table, predictions, scored, monitor.read())
+    run, outputs = score_memes(predictor, memes, len(memes), observe=observe), main_outputs(predictor.outputs)
+    flagged = np.array([[not p.error and p.labels[output.name] for output in outputs] for p in predictions], bool)
+    return run, LabelledScores(outputs, truth, run.scores[:, : len(outputs)], flagged), predictions
 
 
-def _manifest_rows(manifests: Sequence[Manifest]) -> dict[str, range]:
-    ends = np.cumsum([len(manifest) for manifest in manifests])
-    return {str(manifest.path): range(end - len(manifest), end) for manifest, end in zip(manifests, ends, strict=True)}
-
-
-def _add_groups(
-    evaluation: Evaluation, predictor: Predictor, memes: Sequence[Meme], kept: Flags, everything: LabelledScores
-) -> None:
-    memes, scored = [memes[row] for row in np.flatnonzero(kept).tolist()], everything.where(kept)
+def _add_groups(evaluation: Evaluation, predictor: Predictor, memes: Sequence[Meme], scored: LabelledScores) -> None:
     pictures = [images.content_hash(meme.image, predictor.preprocessor.limits) for meme in memes]
     texts = [captions.clean(meme.caption or "", repair=True) for meme in memes]
-    evaluation.duplicates = groups.duplicates(memes, list(zip(pictures, texts, strict=True)))
+    repeats = groups.sharing(zip(pictures, texts, strict=True))
+    evaluation.duplicates = [[memes[row].id for row in rows] for rows in repeats]
     found = {"same_caption": groups.confounders(scored, texts), "same_image": groups.confounders(scored, pictures)}
     evaluation.confounders = {name: pairs for name, pairs in found.items() if pairs}
 
 
-def _compare(new: _Results, old_predictor: Predictor, old: _Results) -> Comparison:
-    both = new.table.scored & old.table.scored
+def _compare(new: LabelledScores, older: Predictor, memes: Sequence[Meme]) -> Comparison:
+    run, old, _ = _score(older, memes, new.truth, DriftMonitor(None))
+    both = run.scored & ~np.isnan(new.scores[:, 0])
     if not both.any():
-        raise ManifestError(f"the older model scored none of these memes. The first: {old.table.failures[0].error}")
-    ours, theirs = new.scored.where(both), old.scored.where(both)
-    return Comparison(
-        variant=old_predictor.variant,
-        model=old_predictor.identity,
-        rows=int(both.sum()),
-        changed_decisions=int(np.any(ours.flagged != theirs.flagged, axis=1).sum()),
-        metrics=differences(ours, theirs),
-        failures=old.table.failures,
-    )
+        raise ManifestError(f"the older model scored none of these memes. The first: {run.failures[0].error}")
+    changed = int(np.any(new.flagged != old.flagged, axis=1)[both].sum())
+    changes = differences(new.where(both), old.where(both))
+    return Comparison(older.variant, older.identity, int(both.sum()), changed, changes, run.failures)

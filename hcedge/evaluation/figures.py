@@ -19,32 +19,23 @@ class LabelledScores:
     outputs: tuple[Output, ...]
     truth: Flags
     scores: Floats
-    decisions: Flags | None = None
-    """The decisions as they were made, which known memes can override. By default, the thresholds decide."""
+    flagged: Flags
+    """The decisions as they were made, in which known memes can override the thresholds."""
+
+    @classmethod
+    def of(cls, outputs: tuple[Output, ...], truth: Flags, scores: Floats) -> "LabelledScores":
+        """Let the outputs' thresholds decide."""
+        return cls(outputs, truth, scores, scores >= [output.threshold for output in outputs])
 
     @property
     def thresholds(self) -> Floats:
         return np.array([output.threshold for output in self.outputs])
 
-    @property
-    def flagged(self) -> Flags:
-        return self.scores >= self.thresholds if self.decisions is None else self.decisions
-
-    @property
-    def right(self) -> Flags:
-        return np.asarray(np.all(self.flagged == self.truth, axis=1))
-
     def where(self, rows: Flags | Integers) -> "LabelledScores":
-        decisions = None if self.decisions is None else self.decisions[rows]
-        return LabelledScores(self.outputs, self.truth[rows], self.scores[rows], decisions)
+        return LabelledScores(self.outputs, self.truth[rows], self.scores[rows], self.flagged[rows])
 
     def summary(self) -> dict[str, float | None]:
-        return metrics.summary(self.truth, self.scores, self.thresholds, self.decisions)
-
-    def majority(self) -> "LabelledScores":
-        """Return the baseline that gives every meme the commoner answer."""
-        answers = np.broadcast_to(self.truth.mean(axis=0) > 0.5, self.truth.shape)
-        return LabelledScores(tuple(Output(output.name) for output in self.outputs), self.truth, answers.astype(float))
+        return metrics.summary(self.truth, self.scores, self.flagged)
 
 
 class ClassFigures(msgspec.Struct):

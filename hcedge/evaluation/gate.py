@@ -1,6 +1,6 @@
 """The parity gate, which decides whether a variant's scores are close enough to the reference's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -47,10 +47,19 @@ def judge(
 
     The score differences are those of the worst output. The other measures cover the main outputs.
     """
-    measures = dict(_differences(reference, variant))
+    difference = np.abs(reference - variant)
+    tails = np.quantile(difference, 0.99, axis=0)
+    measures = {
+        "max_difference": Measure(float(difference.max())),
+        "mean_difference": Measure(float(difference.mean(axis=0).max())),
+        "p99_difference": Measure(float(tails.max()), quantile_interval(difference[:, tails.argmax()], 0.99)),
+    }
     thresholds = np.array([output.threshold for output in main_outputs(outputs)])
     reference, variant = reference[:, : len(thresholds)], variant[:, : len(thresholds)]
-    measures.update(_decisions(reference >= thresholds, variant >= thresholds))
+    before, after = reference >= thresholds, variant >= thresholds
+    for name, agreed in (("same_decision", before == after), ("same_when_flagged", (before == after)[before | after])):
+        if agreed.size:
+            measures[name] = Measure(float(agreed.mean()), wilson(int(agreed.sum()), agreed.size))
     if truth is not None and (drop := _auroc_drop(reference, variant, truth)):
         measures["auroc_drop"] = drop
     if same_words is not None:
@@ -67,8 +76,8 @@ def judge(
         tolerances=tolerances,
         measures=measures,
         misses=misses,
-        reference=_side(reference, thresholds, truth),
-        variant=_side(variant, thresholds, truth),
+        reference=_side(reference, before, truth),
+        variant=_side(variant, after, truth),
         threshold=float(thresholds[0]),
     )
 
@@ -80,21 +89,6 @@ def describe_limit(name: str, limit: float) -> str:
 def describe_misses(parity: Parity) -> str:
     limits = {name: describe_limit(name, getattr(parity.tolerances, name)) for name in parity.misses}
     return "; ".join(f"{name} is {parity.measures[name].value:.4g} and must be {limits[name]}" for name in limits)
-
-
-def _differences(reference: Floats, variant: Floats) -> Iterator[tuple[str, Measure]]:
-    difference = np.abs(reference - variant)
-    yield "max_difference", Measure(float(difference.max()))
-    yield "mean_difference", Measure(float(difference.mean(axis=0).max()))
-    tails = np.quantile(difference, 0.99, axis=0)
-    yield "p99_difference", Measure(float(tails.max()), quantile_interval(difference[:, tails.argmax()], 0.99))
-
-
-def _decisions(reference: Flags, variant: Flags) -> Iterator[tuple[str, Measure]]:
-    same = reference == variant
-    for name, agreed in (("same_decision", same), ("same_when_flagged", same[reference | variant])):
-        if agreed.size:
-            yield name, Measure(float(agreed.mean()), wilson(int(agreed.sum()), agreed.size))
 
 
 def _auroc_drop(reference: Floats, variant: Floats, truth: Flags) -> Measure | None:
@@ -113,7 +107,6 @@ def _missed(name: str, measure: Measure, limit: float | None) -> bool:
     return not (high >= limit if name in _FLOORS else low <= limit)  # Written this way so that NaN is a miss.
 
 
-def _side(scores: Floats, thresholds: Floats, truth: Flags | None) -> Side:
-    found = {} if truth is None else summary(truth, scores, thresholds)
-    flag_rate = float(np.any(scores >= thresholds, axis=1).mean())
-    return Side(flag_rate, found.get("accuracy"), found.get("weighted_f1"), found.get("auroc"))
+def _side(scores: Floats, flagged: Flags, truth: Flags | None) -> Side:
+    found = {} if truth is None else summary(truth, scores, flagged)
+    return Side(float(flagged.any(axis=1).mean()), found.get("accuracy"), found.get("weighted_f1"), found.get("auroc"))

@@ -1,7 +1,8 @@
 """Grouping memes into slices, duplicates and confounders."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from hcedge.errors import ManifestError
 from hcedge.evaluation.figures import LabelledScores
 from hcedge.manifests import Meme
-from hcedge.manifests.records import column_key
 
+_Key = TypeVar("_Key")
 _MOST_SLICES = 100
 _BLANK = "(none)"
 
@@ -31,7 +32,7 @@ def slice_rows(memes: Sequence[Meme], column: str) -> dict[str, list[int]]:
     """Return the rows of each value of a column. A meme whose value is a list is in the slice of each item."""
     rows = defaultdict(list)
     for row, meme in enumerate(memes):
-        value = next((value for name, value in meme.fields.items() if column_key(name) == column_key(column)), None)
+        value = meme.value(column)
         for item in dict.fromkeys(map(str, value)) if isinstance(value, list) and value else [value]:
             rows[_BLANK if item in (None, []) else str(item).strip()].append(row)
     if set(rows) == {_BLANK}:
@@ -41,17 +42,12 @@ def slice_rows(memes: Sequence[Meme], column: str) -> dict[str, list[int]]:
     return dict(sorted(rows.items()))
 
 
-def duplicates(memes: Sequence[Meme], keys: Sequence[Hashable]) -> list[list[str | int]]:
-    """Return the ids of each set of memes with the same key."""
-    return [[memes[row].id for row in rows] for rows in _sharing(keys)]
-
-
 def confounders(scored: LabelledScores, keys: Sequence[Hashable]) -> Confounders | None:
     """Measure the pairs of memes that have the same key and different labels. An empty key pairs with nothing."""
-    right = scored.right
+    right = np.all(scored.flagged == scored.truth, axis=1)
     pairs = right_pairs = 0
     involved: list[int] = []
-    for rows in _sharing(keys):
+    for rows in sharing(keys):
         if unlike := _unlike_pairs([scored.truth[row].tobytes() for row in rows]):
             pairs += unlike
             right_pairs += _unlike_pairs([scored.truth[row].tobytes() for row in rows if right[row]])
@@ -59,11 +55,16 @@ def confounders(scored: LabelledScores, keys: Sequence[Hashable]) -> Confounders
     return Confounders(pairs, right_pairs / pairs, float(np.mean(right[involved]))) if pairs else None
 
 
-def _sharing(keys: Sequence[Hashable]) -> list[list[int]]:
+def rows_by_key(keys: Iterable[_Key]) -> dict[_Key, list[int]]:
     rows = defaultdict(list)
     for row, key in enumerate(keys):
         rows[key].append(row)
-    return [group for key, group in rows.items() if key and len(group) > 1]
+    return rows
+
+
+def sharing(keys: Iterable[Hashable]) -> list[list[int]]:
+    """Return each set of rows with the same key, unless that key is empty."""
+    return [rows for key, rows in rows_by_key(keys).items() if key and len(rows) > 1]
 
 
 def _unlike_pairs(labels: Sequence[bytes]) -> int:

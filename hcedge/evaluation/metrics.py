@@ -50,13 +50,12 @@ def classes(truth: Flags, flagged: Flags) -> list[Confusion]:
     return counts if len(counts) > 1 else [counts[0].mirrored(), counts[0]]
 
 
-def summary(truth: Flags, scores: Floats, thresholds: Floats, flagged: Flags | None = None) -> dict[str, float | None]:
+def summary(truth: Flags, scores: Floats, flagged: Flags) -> dict[str, float | None]:
     """Compute the headline metrics of [memes, outputs]. A metric that these memes leave undefined is None.
 
     For multi-label, accuracy asks for every label to be right, and AUROC and average precision are means over the
-    labels that have them. `flagged` gives the decisions, if the thresholds alone did not make them.
+    labels that have them.
     """
-    flagged = scores >= thresholds if flagged is None else flagged
     counts = classes(truth, flagged)
     # scikit-learn averages over every label, but only over those of two classes that occur.
     averaged = counts if truth.shape[1] > 1 else [c for c in counts if c.support or c.false_positives]

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hcedge.arrays import Flags, Floats
+from hcedge.arrays import Array, Flags, Floats
 from hcedge.bundle.index import is_model
 from hcedge.bundle.parity import Parity, Tolerances
 from hcedge.bundle.settings import Output
@@ -100,19 +100,10 @@ def check_against(
     both = expected.scored & actual.scored
     if not both.any():
         raise ManifestError(f"no meme could be scored on both sides. The first: {(actual.errors | expected.errors)[0]}")
-    parity = judge(
-        expected.scores[both],
-        actual.scores[both],
-        predictor.outputs,
-        None if truth is None else truth[both],
-        precision=precision,
-        tolerances=tolerances,
-        hardware=predictor.backend.hardware,
-    )
+    parity = _judge(predictor, expected, actual.scores[both], truth, both, precision=precision, tolerances=tolerances)
     cosines = {tower: _cosine(rows[both], actual.features[tower][both]) for tower, rows in expected.features.items()}
-    parity = msgspec.structs.replace(parity, feature_cosines=cosines)
-    if (expected.scored & ~actual.scored).any():
-        parity = msgspec.structs.replace(parity, status="failed")
+    status = "failed" if (expected.scored & ~actual.scored).any() else parity.status
+    parity = msgspec.structs.replace(parity, feature_cosines=cosines, status=status)
     difference = np.where(both[:, None], np.abs(expected.scores - actual.scores), -1)
     worst = np.argsort(-difference.max(axis=1))[: min(_WORST_ROWS, int(both.sum()))]
     report = ParityReport(
@@ -124,9 +115,7 @@ def check_against(
             RowDifference(actual.ids[row], float(expected.scores[row, output]), float(actual.scores[row, output]))
             for row, output in zip(worst, difference[worst].argmax(axis=1), strict=True)
         ],
-        failures=[
-            Failure(actual.ids[row], str(error)) for row, error in sorted((expected.errors | actual.errors).items())
-        ],
+        failures=replace(actual, errors=dict(sorted((expected.errors | actual.errors).items()))).failures,
     )
     thresholds = np.array([output.threshold for output in predictor.outputs])
     return ParityDetails(report, expected.scores[both], actual.scores[both], thresholds, [memes[row] for row in worst])
@@ -147,19 +136,18 @@ def check_reading(
     if not actual.scored.any():
         raise ManifestError(f"{predictor.variant} could read none of the memes. The first failure: {actual.errors[0]}")
     readings = [expected.captions.get(row, "") for row in rows], [actual.captions.get(i, "") for i in range(len(rows))]
-    both = rows[actual.scored]
-    parity = judge(
-        expected.scores[both],
-        actual.scores[actual.scored],
-        predictor.outputs,
-        None if truth is None else truth[both],
-        precision="ocr",
-        tolerances=tolerances,
-        hardware=predictor.backend.hardware,
-        same_words=word_agreement(*readings),
-    )
+    terms = {"precision": "ocr", "tolerances": tolerances, "same_words": word_agreement(*readings)}
+    parity = _judge(predictor, expected, actual.scores[actual.scored], truth, rows[actual.scored], **terms)
     broken = any(not isinstance(error, UnreadTextError) for error in actual.errors.values())
     return msgspec.structs.replace(parity, status="failed") if broken else parity
+
+
+def _judge(
+    predictor: Predictor, expected: ScoreTable, scores: Floats, truth: Flags | None, rows: Array, **terms: Any
+) -> Parity:
+    """Judge the predictor's `scores`, which are those of these rows."""
+    labels = None if truth is None else truth[rows]
+    return judge(expected.scores[rows], scores, predictor.outputs, labels, hardware=predictor.backend.hardware, **terms)
 
 
 def truth_if_any(manifest: Manifest, outputs: Sequence[Output]) -> Flags | None:

@@ -14,8 +14,9 @@ import numpy as np
 from hcedge.arrays import Flags
 from hcedge.errors import ManifestError
 from hcedge.host.progress import log
-from hcedge.manifests.labels import LabelReader
-from hcedge.manifests.records import Record, column_key, read_records
+from hcedge.manifests.labels import read_labels
+from hcedge.manifests.records import Record, read_records
+from hcedge.manifests.tables import column_key
 
 _USUAL_COLUMNS = {
     "image": ("img", "image", "file_name", "image_path", "img_path", "image_name"),
@@ -41,6 +42,10 @@ class Meme:
     """Every column of the row, as it was written."""
     source: Path | None = field(default=None, compare=False)
     """The metadata file that has the row, for a meme that was found in a folder."""
+
+    def value(self, column: str) -> Any:
+        """Return the row's value in a column, however its name is spelt, or None."""
+        return next((value for name, value in self.fields.items() if column_key(name) == column_key(column)), None)
 
 
 @dataclass(frozen=True)
@@ -73,8 +78,7 @@ class Manifest:
     def __init__(
         self, path: str | os.PathLike[str], columns: Columns | None = None, *, output: Path | None = None
     ) -> None:
-        self.path, self.output = Path(path), output.resolve() if output else None
-        self.columns = columns or Columns()
+        self.path, self.output, self.columns = Path(path), output, columns or Columns()
         if not (self.path.is_file() or self.path.is_dir()):
             cause = "is a pipe or device: save it to a file first" if self.path.exists() else "does not exist"
             raise ManifestError(f"{path} {cause}")
@@ -91,17 +95,8 @@ class Manifest:
 
     def truth(self) -> Flags:
         """Return whether each meme is labelled as hateful."""
-        reader = LabelReader(self.columns.positive, self.columns.negative)
-
-        def read(meme: Meme) -> bool:
-            try:
-                if meme.label is None:
-                    raise ValueError("no label (name its column with --label-column if that is not `label`)")
-                return reader.read(meme.label)
-            except ValueError as error:
-                raise ManifestError(f"{self.where(meme)}: {error}") from error
-
-        return np.fromiter(map(read, self), bool, len(self))
+        labels = ((self.where(meme), meme.label) for meme in self)
+        return np.fromiter(read_labels(labels, self.columns.positive, self.columns.negative), bool, len(self))
 
     def where(self, meme: Meme) -> str:
         """Return the meme's place for an error message."""
@@ -118,36 +113,30 @@ class Manifest:
 
     def _folder_memes(self, folder: Path, described: set[Path]) -> Iterator[Meme]:
         """Yield the memes that the folder's metadata file describes, and then every other file under it."""
-        paths = [path for path in sorted(folder.iterdir()) if not self._is_passed_over(path)]
+        paths = [path for path in sorted(folder.iterdir()) if not is_passed_over(path, self.output)]
         metadata = [path for path in paths if path.name in _METADATA_FILES]
         if len(metadata) > 1:
             raise ManifestError(f"{folder} has both {' and '.join(_METADATA_FILES)}: give one of them in its place")
         for file in metadata:
-            for meme in self._file_memes(file, id_prefix=folder.relative_to(self.path)):
+            for meme in self._file_memes(file):
                 described.add(Path(os.path.normpath(os.fsdecode(meme.image))))
-                yield meme
+                place = (folder.relative_to(self.path) / str(meme.id)).as_posix()  # Subfolders often repeat file names.
+                has_id = "id" in find_columns(self.columns, tuple(meme.fields))
+                yield replace(meme, id=meme.id if has_id else place, source=file)
         for path in paths:
             if path.is_dir() and not path.is_symlink():
                 yield from self._folder_memes(path, described)
             elif path.suffix.lower() not in _NOT_IMAGES and Path(os.path.normpath(path)) not in described:
                 yield Meme(path.relative_to(self.path).as_posix(), path, None)
 
-    def _is_passed_over(self, path: Path) -> bool:
-        is_output = self.output is not None and path.name == self.output.name and path.resolve() == self.output
-        return is_output or path.name.startswith(".") or path.name == "__MACOSX"
-
-    def _file_memes(self, path: Path, id_prefix: Path | None = None) -> Iterator[Meme]:
+    def _file_memes(self, path: Path) -> Iterator[Meme]:
         unseen = {name for role in _USUAL_COLUMNS if (name := getattr(self.columns, role))}
         for line, record in read_records(path, _accepted_keys(self.columns, "image")):
             unseen = {name for name in unseen if column_key(name) not in map(column_key, record)}
             try:
-                meme = read_meme(record, self.columns, path.parent, line)
-                if id_prefix is not None:  # Subfolders often repeat each other's file names.
-                    has_id = "id" in find_columns(self.columns, tuple(record))
-                    meme = replace(meme, id=meme.id if has_id else (id_prefix / str(meme.id)).as_posix(), source=path)
+                yield read_meme(record, self.columns, path.parent, line)
             except ValueError as error:
                 raise ManifestError(f"{path}, line {line}: {error}") from error
-            yield meme
         if unseen:
             raise ManifestError(f"{path} has no column {unseen.pop()!r}")
 
@@ -177,12 +166,8 @@ def _locate(folder: Path, name: str) -> Path:
         return path
     found = folder
     for part in Path(name).parts:
-        spellings = (
-            found / part,
-            found / unicodedata.normalize("NFC", part),
-            found / unicodedata.normalize("NFD", part),
-        )
-        found = next(filter(os.path.lexists, spellings), found / part)
+        spellings = (found / unicodedata.normalize(form, part) for form in ("NFC", "NFD"))
+        found = next(filter(os.path.lexists, (found / part, *spellings)), found / part)
     return found
 
 
@@ -191,6 +176,12 @@ Memes = str | os.PathLike[str] | Manifest
 
 def as_manifest(memes: Memes) -> Manifest:
     return memes if isinstance(memes, Manifest) else Manifest(memes)
+
+
+def is_passed_over(path: Path, output: Path | None) -> bool:
+    """Tell whether a file in a folder of memes is hidden, or is the one that the results go to."""
+    is_output = output is not None and path.name == output.name and path.resolve() == output.resolve()
+    return is_output or path.name.startswith(".") or path.name == "__MACOSX"
 
 
 def warn_of_ocr(path: str | os.PathLike[str]) -> None:

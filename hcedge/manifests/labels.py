@@ -1,6 +1,8 @@
 """Turning a label as a user wrote it into 0 or 1, without guessing."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+
+from hcedge.errors import ManifestError
 
 _BINARY = {
     **dict.fromkeys(("1", "true", "yes", "hateful"), True),
@@ -21,29 +23,25 @@ def is_binary_name(value: object) -> bool:
     return _normal(value) in _BINARY
 
 
-class LabelReader:
-    """Reads one manifest's labels.
+def read_labels(
+    labels: Iterable[tuple[str, object]], positive: Collection[str], negative: Collection[str]
+) -> Iterator[bool]:
+    """Yield whether each of one manifest's labels means hateful. Each comes with its place, for an error message.
 
     With positive names and no negative ones, the first other name is the negative class. A second other name could be
     a grade between them or a typing mistake, so it is refused.
     """
-
-    def __init__(self, positive: Collection[str], negative: Collection[str]) -> None:
-        self._named = {_normal(name): False for name in negative} | {_normal(name): True for name in positive}
-        self._awaits_negative = bool(positive) and not negative
-
-    def read(self, value: object) -> bool:
-        """Return whether the label means hateful, or raise `ValueError` with the cause."""
-        if isinstance(value, list) and len(value) == 1:
-            value = value[0]
-        name = _normal(value)
-        if self._awaits_negative and name not in self._named:
-            self._named[name], self._awaits_negative = False, False
-        known = self._named or _BINARY
-        if name in known:
-            return known[name]
-        expected = f"one of {', '.join(map(repr, self._named))}" if self._named else "0, 1, true or false"
-        raise ValueError(
-            f"the label {value!r} is not {expected}. "
-            "Name each hateful label with --positive, and each other one with --negative"
-        )
+    named = {_normal(name): False for name in negative} | {_normal(name): True for name in positive}
+    for place, label in labels:
+        if label is None:
+            raise ManifestError(f"{place}: no label (name its column with --label-column if that is not `label`)")
+        name = _normal(label[0] if isinstance(label, list) and len(label) == 1 else label)
+        if named and all(named.values()):
+            named.setdefault(name, False)
+        if name not in (named or _BINARY):
+            expected = f"one of {', '.join(map(repr, named))}" if named else "0, 1, true or false"
+            raise ManifestError(
+                f"{place}: the label {label!r} is not {expected}. "
+                "Name each hateful label with --positive, and each other one with --negative"
+            )
+        yield (named or _BINARY)[name]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hcedge.errors import ManifestError, needs_extra
-from hcedge.manifests import Columns, Meme, find_columns, read_meme, warn_of_ocr
+from hcedge.manifests import Columns, Meme, find_columns, is_passed_over, read_meme, warn_of_ocr
 
 with needs_extra("ray", "Parquet"):
     import pyarrow as pa
@@ -55,9 +55,8 @@ class ParquetMemes:
     ) -> None:
         self.parts: list[RowGroup] = []
         self._count, columns, files = 0, columns or Columns(), Path(path).absolute()
-        for file in sorted(files.rglob("*.parquet")) if files.is_dir() else [files]:
-            if output and files.is_dir() and file.resolve() == output.resolve():
-                continue
+        inside = sorted(file for file in files.rglob("*.parquet") if not is_passed_over(file, output))
+        for file in inside if files.is_dir() else [files]:
             try:
                 (fragment,) = pyarrow.dataset.dataset([file], format="parquet").get_fragments()
                 names = _find_columns(fragment.physical_schema.names, columns)

@@ -3,15 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, TextIO
 
 from hcedge.errors import ManifestError
-from hcedge.manifests.tables import column_key, table_records
-
-__all__ = ["Record", "column_key", "read_records"]
+from hcedge.manifests.tables import Table
 
 Record = dict[str, Any]
 
@@ -19,8 +15,8 @@ _CHUNK = 1 << 16
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 # Decimals stay as typed. Pandas writes NaN for a missing value.
 _JSON = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None, strict=False)
-# ijson knows no NaN. This quote follows a character that neither escapes it nor can precede a string, so it ends a key.
-_NAN_VALUE = re.compile(r'(?<=[^\s\\:,\[{])" *: *(?:NaN|-?Infinity)')
+_BETWEEN_OBJECTS = re.compile(r"[\s,\[\]]*")
+_LONGEST_TOKEN = len("-Infinity")
 
 
 def read_records(path: Path, header_keys: Collection[str]) -> Iterator[tuple[int, Record]]:
@@ -29,72 +25,42 @@ def read_records(path: Path, header_keys: Collection[str]) -> Iterator[tuple[int
         with path.open("rb") as binary:
             # Without a byte order in its name, a codec insists on a byte-order mark, so nothing is guessed.
             encoding = json.detect_encoding(binary.read(4)).removesuffix("-le").removesuffix("-be")
-        with path.open(encoding=encoding, newline="") as file:
-            start = file.read(_CHUNK)
-            file.seek(0)
-            is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(start)
-            yield from _json_records(path, file, start) if is_json else table_records(path, file, header_keys)
+        with path.open(encoding=encoding) as file:
+            is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _JSON_START.match(file.read(_CHUNK))
+        with path.open(encoding=encoding, newline=None if is_json else "") as file:
+            yield from _json_records(path, file) if is_json else Table(path, file, header_keys)
     except UnicodeError as error:
         raise ManifestError(f'{path} is not UTF-8 text: save it as UTF-8 (in Excel, "CSV UTF-8")') from error
     except OSError as error:
         raise ManifestError(f"cannot read {path}: {error.strerror or error}") from error
 
 
-def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[int, Any]]:
-    for line, text in enumerate(file, start=1):
+def _json_records(path: Path, file: TextIO) -> Iterator[tuple[int, Record]]:
+    """Stream objects that follow one another, in an array or not, however they are spread over lines."""
+    text, position, line, open_arrays = "", 0, 1, 0
+    while True:
+        gap = _BETWEEN_OBJECTS.match(text, position)[0]  # type: ignore[index]
+        position, line = position + len(gap), line + gap.count("\n")
+        open_arrays += gap.count("[") - gap.count("]")
         try:
-            if text := text.strip().removesuffix(","):
-                yield line, _JSON.decode(text)
+            value, end = _JSON.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
+            if _is_cut_off(error) and (more := file.read(max(_CHUNK, len(text) - position))):
+                text, position = text[position:] + more, 0
+                continue
+            if position == len(text):
+                break
             raise ManifestError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)})") from error
-
-
-def _json_document(path: Path, file: TextIO, *, is_array: bool) -> Iterator[tuple[int, Any]]:
-    """Stream the items of an array, or indented objects that follow one another."""
-    import ijson.backends.python  # The C backend mangles half an emoji, which a caption that was cut short can end in.
-
-    values = ijson.sendable_list()
-    parser = ijson.backends.python.items_coro(values, "item" if is_array else "", multiple_values=True)
-    line, first_line = 1, 0
-    try:
-        for piece in _split_before_braces(file):
-            if not first_line and piece.startswith("{"):
-                first_line = line
-            parser.send(_NAN_VALUE.sub('": null', piece).encode())
-            for value in values:
-                if isinstance(value, dict):
-                    value = {name: str(cell) if isinstance(cell, Decimal) else cell for name, cell in value.items()}
-                yield first_line or line, value
-                first_line = 0
-            values.clear()
-            line += piece.count("\n")
-        parser.close()
-    except ijson.IncompleteJSONError as error:
-        raise ManifestError(f"{path}, line {line}: the JSON is not closed, so the file may be cut short") from error
-    except (ijson.JSONError, json.JSONDecodeError) as error:
-        raise ManifestError(f"{path}, line {first_line or line}: not valid JSON ({error})") from error
-    finally:
-        with suppress(ijson.JSONError):  # A reader that stops early leaves the JSON unclosed.
-            parser.close()
-
-
-def _split_before_braces(file: TextIO) -> Iterator[str]:
-    """Yield the text in pieces that each begin at most one object, which tells each object's line."""
-    piece = ""
-    while chunk := file.read(_CHUNK):
-        first, *others = chunk.split("{")
-        piece += first
-        for other in others:
-            if piece:
-                yield piece
-            piece = "{" + other
-    yield piece
-
-
-def _json_records(path: Path, file: TextIO, start: str) -> Iterator[tuple[int, Record]]:
-    is_array, is_indented = start.lstrip().startswith("["), re.match(r"\s*\{\s*[\r\n]", start)
-    values = _json_document(path, file, is_array=is_array) if is_array or is_indented else _json_lines(path, file)
-    for line, value in values:
         if not isinstance(value, dict):
             raise ManifestError(f'{path}, line {line}: expected an object such as {{"img": "a.png", "text": "..."}}')
         yield line, value
+        position, line = end, line + text.count("\n", position, end)
+    if open_arrays > 0:
+        raise ManifestError(f"{path}, line {line}: the JSON is not closed, so the file may be cut short")
+
+
+def _is_cut_off(error: Exception) -> bool:
+    """Tell whether the decoder ran into the end of the text that has been read so far."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated string") or len(error.doc) - error.pos <= _LONGEST_TOKEN
+    )

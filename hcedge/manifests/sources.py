@@ -6,7 +6,7 @@ from typing import Protocol
 
 from hcedge.errors import ManifestError
 from hcedge.inputs import images
-from hcedge.manifests import Columns, Manifest, Meme
+from hcedge.manifests import Columns, Manifest, Meme, is_passed_over
 
 
 class MemeList(Protocol):
@@ -24,14 +24,10 @@ def list_memes(
     """
     if caption is not None and (path.is_dir() or path.suffix in (".jsonl", ".json", ".csv", ".tsv", ".parquet")):
         raise ManifestError("--text is the caption of one image, and MEMES is a manifest or folder.")
-    if path.suffix.lower() == ".parquet" or any(not _is_same(file, output) for file in path.glob("*.parquet")):
+    if path.suffix.lower() == ".parquet" or any(not is_passed_over(file, output) for file in path.glob("*.parquet")):
         from hcedge.manifests.parquet import ParquetMemes
 
         return ParquetMemes(path, columns, output)
     if caption is not None or images.is_image(path):
         return [Meme(str(path), path, caption)]
     return Manifest(path, columns, output=output)
-
-
-def _is_same(path: Path, other: Path | None) -> bool:
-    return other is not None and path.resolve() == other.resolve()

@@ -4,7 +4,6 @@ import csv
 import itertools
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TextIO
 
@@ -15,61 +14,58 @@ _TITLE_LINES = 50
 _CELL_CHARACTERS = 1 << 24
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    separator: str
-    names: list[str]
-
-
 def column_key(name: str) -> str:
     """Return the spelling that makes `File Name`, `file-name` and `file_name` one column."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def table_records(
-    path: Path, file: TextIO, header_keys: Collection[str]
-) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """Yield each row that has any text with its line. Blank cells are None."""
-    csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))  # A huge caption then fails only its own row.
-    header = _find_header(path, file, header_keys)
-    quoted = header.separator != "\t" or not _is_plain_tsv(path, file, header)
-    for line, cells in _rows(path, file, header, quoted=quoted):
-        pairs = itertools.zip_longest(header.names, cells, fillvalue="")
-        yield line, {name: cell if cell.strip() else None for name, cell in pairs if name.strip()}
+class Table:
+    """A file's rows under its header, which is the first line that has one of `keys`."""
 
+    def __init__(self, path: Path, file: TextIO, keys: Collection[str]) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), _CELL_CHARACTERS))  # A huge caption fails only its own row.
+        self._path, self._file = path, file
+        self._header_line, self._separator, self._names = _find_header(path, file, keys)
 
-def _is_plain_tsv(path: Path, file: TextIO, header: _Header) -> bool:
-    """Tell whether a quote is an ordinary character in this file.
+    def __iter__(self) -> Iterator[tuple[int, dict[str, str | None]]]:
+        """Yield each row that has any text with its line. Blank cells are None."""
+        for line, cells in self._rows(csv.QUOTE_NONE if self._is_plain_tsv() else csv.QUOTE_MINIMAL):
+            pairs = itertools.zip_longest(self._names, cells, fillvalue="")
+            yield line, {name: cell if cell.strip() else None for name, cell in pairs if name.strip()}
 
-    Spreadsheets quote a TSV's cells as they do a CSV's, and scripts just join the cells with tabs. A file is of the
-    second kind if it makes no sense as the first, and each of its lines is one full row.
-    """
-    try:
-        for _ in _rows(path, file, header, quoted=True):
-            pass
-    except ManifestError:
-        return all(line.count("\t") == len(header.names) - 1 for line in _body(file, header) if line.strip())
-    return False
+    def _is_plain_tsv(self) -> bool:
+        """Tell whether a quote is an ordinary character in this file.
 
+        Spreadsheets quote a TSV's cells as they do a CSV's, and scripts just join the cells with tabs. A file is of the
+        second kind if it makes no sense as the first, and each of its lines is one full row.
+        """
+        try:
+            for _ in self._rows(csv.QUOTE_MINIMAL) if self._separator == "\t" else ():
+                pass
+        except ManifestError:
+            return all(line.count("\t") == len(self._names) - 1 for line in self._body() if line.strip())
+        return False
 
-def _rows(path: Path, file: TextIO, header: _Header, *, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    separator, width, line = header.separator, len(header.names), header.line + 1
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    rows = csv.reader(_body(file, header), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-    try:
-        for cells in rows:
-            last_line = header.line + rows.line_num
-            if last_line > line and any(_holds_a_row(cell, separator) for cell in cells):
-                raise csv.Error(f"a quote opens here and closes on line {last_line}, around what looks like other rows")
-            if any(cell.strip() for cell in cells[width:]):
-                raise csv.Error(f"{len(cells)} cells under {width} column names")
-            if any(cell.strip() for cell in cells) and cells != header.names:
-                yield line, cells
-            line = last_line + 1
-    except csv.Error as error:
-        fix = f"If a cell holds {separator!r} or a quote, put it in quotes and double the quotes inside it"
-        raise ManifestError(f"{path}, line {line}: {error}. {fix}") from error
+    def _rows(self, quoting: Literal[0, 3]) -> Iterator[tuple[int, list[str]]]:
+        separator, width, line = self._separator, len(self._names), self._header_line + 1
+        rows = csv.reader(self._body(), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+        try:
+            for cells in rows:
+                last = self._header_line + rows.line_num
+                if last > line and any(_holds_a_row(cell, separator) for cell in cells):
+                    raise csv.Error(f"a quote opens here and closes on line {last}, around what looks like other rows")
+                if any(cell.strip() for cell in cells[width:]):
+                    raise csv.Error(f"{len(cells)} cells under {width} column names")
+                if any(cell.strip() for cell in cells) and cells != self._names:
+                    yield line, cells
+                line = last + 1
+        except csv.Error as error:
+            fix = f"If a cell holds {separator!r} or a quote, put it in quotes and double the quotes inside it"
+            raise ManifestError(f"{self._path}, line {line}: {error}. {fix}") from error
+
+    def _body(self) -> Iterator[str]:
+        self._file.seek(0)
+        return itertools.islice(self._file, self._header_line, None)
 
 
 def _holds_a_row(cell: str, separator: str) -> bool:
@@ -83,12 +79,8 @@ def _holds_a_row(cell: str, separator: str) -> bool:
     return separator in cell and (separator == "\t" or bool(re.search(image_name, cell, re.IGNORECASE)))
 
 
-def _body(file: TextIO, header: _Header) -> Iterator[str]:
-    file.seek(0)
-    return itertools.islice(file, header.line, None)
-
-
-def _find_header(path: Path, file: TextIO, keys: Collection[str]) -> _Header:
+def _find_header(path: Path, file: TextIO, keys: Collection[str]) -> tuple[int, str, list[str]]:
+    """Return the header's line, the separator and the columns' names."""
     for number, line in enumerate(itertools.islice(file, _TITLE_LINES), start=1):
         try:
             splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _SEPARATORS}
@@ -100,7 +92,7 @@ def _find_header(path: Path, file: TextIO, keys: Collection[str]) -> _Header:
             named = [column_key(name) for name in headers[separator] if name.strip()]
             if twice := [name for name in named if named.count(name) > 1]:
                 raise ManifestError(f"{path}, line {number}: two columns are named {twice[0]!r}")
-            return _Header(number, separator, headers[separator])
+            return number, separator, headers[separator]
     raise ManifestError(
         f"{path}, line 1: no header with an image column ({', '.join(keys)}). Name yours with --image-column"
     )

@@ -22,8 +22,7 @@ def discover_outputs(manifests: Sequence[Manifest]) -> tuple[Output, ...]:
         for meme in manifest:
             if isinstance(meme.label, list) and not manifest.columns.positive:
                 names.update(map(str, meme.label))
-            for column in _AUXILIARY_COLUMNS:
-                auxiliary.update(_auxiliary_names(manifest, meme, column) or ())
+            auxiliary.update(_auxiliary_labels(manifest, meme))
     if all(map(is_binary_name, names)):
         main = [HATEFUL]
     elif len(names) == 1:
@@ -50,20 +49,20 @@ def main_truth(manifest: Manifest, outputs: Iterable[Output]) -> Flags:
 
 def full_truth(manifest: Manifest, outputs: Sequence[Output]) -> Floats:
     """Return the labels as 0 and 1, shaped [memes, outputs], with NaN where a meme lacks a fine-grained column."""
-    main = main_truth(manifest, outputs)
-    truth = np.full((len(main), len(outputs)), np.nan, np.float32)
-    truth[:, : main.shape[1]] = main
-    for row, meme in zip(truth, manifest, strict=True):
-        for column, prefix in _AUXILIARY_COLUMNS.items():
-            if (present := _auxiliary_names(manifest, meme, column)) is not None:
-                for index, output in enumerate(outputs):
-                    if output.auxiliary and output.name.startswith(f"{prefix}."):
-                        row[index] = output.name in present
-    return truth
+    auxiliary = [output.name for output in outputs if output.auxiliary]
+    known = [_auxiliary_labels(manifest, meme, auxiliary) for meme in manifest]
+    details = [[labels.get(name, np.nan) for name in auxiliary] for labels in known]
+    return np.hstack([main_truth(manifest, outputs), details], dtype=np.float32)
 
 
-def _auxiliary_names(manifest: Manifest, meme: Meme, column: str) -> list[str] | None:
-    values, prefix = meme.fields.get(column), _AUXILIARY_COLUMNS[column]
-    if values is not None and not isinstance(values, list):
-        raise ManifestError(f"{manifest.where(meme)}: {column} must be a JSON list of names")
-    return None if values is None else [f"{prefix}.{name}" for name in values if name != f"{prefix}_empty"]
+def _auxiliary_labels(manifest: Manifest, meme: Meme, others: Sequence[str] = ()) -> dict[str, bool]:
+    """Return the details that a meme has as True, and as False those `others` that its columns leave out."""
+    labels: dict[str, bool] = {}
+    for column, prefix in _AUXILIARY_COLUMNS.items():
+        if (values := meme.fields.get(column)) is None:
+            continue
+        if not isinstance(values, list):
+            raise ManifestError(f"{manifest.where(meme)}: {column} must be a JSON list of names")
+        labels |= {name: False for name in others if name.startswith(f"{prefix}.")}
+        labels |= {f"{prefix}.{name}": True for name in values if name != f"{prefix}_empty"}
+    return labels

@@ -79,33 +79,34 @@ def measure_rows(parity: Parity) -> Table:
     for name, measure in parity.measures.items():
         limit = getattr(parity.tolerances, name)
         interval = "{:.4g} to {:.4g}".format(*measure.interval) if measure.interval else ""
-        verdict = (
-            ("", "") if limit is None else (describe_limit(name, limit), "MISSED" if name in parity.misses else "ok")
-        )
-        rows.append((_MEASURES[name], f"{measure.value:.4g}", interval, *verdict))
+        verdict = "MISSED" if name in parity.misses else "ok"
+        judged = ("", "") if limit is None else (describe_limit(name, limit), verdict)
+        rows.append((_MEASURES[name], f"{measure.value:.4g}", interval, *judged))
     return rows
-
-
-def side_rows(parity: Parity, variant: str) -> Table:
-    return [("", "flag rate", "accuracy", "weighted F1", "AUROC")] + [
-        (name, *map(percent, (side.flag_rate, side.accuracy, side.weighted_f1, side.auroc)))
-        for name, side in (("reference", parity.reference), (variant, parity.variant))
-    ]
 
 
 def parity_sections(report: ParityReport) -> list[Section]:
     parity = report.parity
     cosines = ", ".join(f"{tower} {cosine:.4f}" for tower, cosine in parity.feature_cosines.items())
+    sides = [
+        (name, *map(percent, (side.flag_rate, side.accuracy, side.weighted_f1, side.auroc)))
+        for name, side in (("reference", parity.reference), (report.variant, parity.variant))
+    ]
     sections: list[Section] = [
         f"{report.variant} against the reference on {parity.rows} memes: {parity.status.upper()}\n"
         f"Model: {report.model}\nRun on {parity.hardware}" + (f"\nMean feature cosine: {cosines}" if cosines else ""),
         measure_rows(parity),
-        side_rows(parity, report.variant),
+        [("", "flag rate", "accuracy", "weighted F1", "AUROC"), *sides],
     ]
     if report.ocr is not None:
         headline = f"With captions read by OCR, on {report.ocr.rows} memes: {report.ocr.status.upper()}"
         sections += [headline, measure_rows(report.ocr)]
     return sections
+
+
+def worst_rows(report: ParityReport) -> Table:
+    rows = [(str(row.id), f"{row.reference:.4f}", f"{row.variant:.4f}") for row in report.worst_rows[:5]]
+    return [("worst rows", "reference", report.variant), *rows]
 
 
 def metric_rows(evaluation: Evaluation) -> Table:
@@ -130,7 +131,7 @@ def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Sec
         ],
         _threshold_rows(evaluation),
     ]
-    sections += _drift_sections(evaluation.drift) if evaluation.drift else []
+    sections += [_describe_drift(evaluation.drift)] if evaluation.drift else []
     breakdowns = [("manifest", evaluation.manifests), *evaluation.slices.items()]
     sections += [_breakdown_rows(title, parts) for title, parts in breakdowns if parts]
     if evaluation.confounders:
@@ -169,12 +170,10 @@ def _threshold_rows(evaluation: Evaluation) -> Table:
     ]
 
 
-def _drift_sections(drift: Drift) -> list[Section]:
+def _describe_drift(drift: Drift) -> str:
     at_export = "" if drift.baseline_flag_rate is None else f", against {percent(drift.baseline_flag_rate)} at export"
     if drift.distance is not None:
-        verdict = (
-            "unlike the export memes, so the model may not know them" if drift.drifted else "like the export memes"
-        )
+        verdict = "unlike those at export, so the model may not know them" if drift.drifted else "like those at export"
         distance = (
             f"{drift.distance:.2f} (image {drift.image_distance:.2f}, text {drift.text_distance:.2f}), "
             f"against a limit of {DRIFT_LIMIT}. These memes are {verdict}."
@@ -183,11 +182,8 @@ def _drift_sections(drift: Drift) -> list[Section]:
         distance = "not measured. It needs a bundle that was exported with memes."
     else:
         distance = f"not measured. It needs at least {MIN_MEMES} memes."
-    return [
-        f"Drift: {distance}\n"
-        f"Flag rate: {percent(drift.flag_rate)}{at_export}\n"
-        f"Refused for unread text: {percent(drift.unread_share)}"
-    ]
+    rates = f"Flag rate: {percent(drift.flag_rate)}{at_export}\nRefused for unread text: {percent(drift.unread_share)}"
+    return f"Drift: {distance}\n{rates}"
 
 
 def _survival_sections(survival: Survival) -> list[Section]:

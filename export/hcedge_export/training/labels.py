@@ -11,7 +11,6 @@ from hcedge.arrays import Floats, Integers
 from hcedge.bundle.settings import Output, main_outputs
 from hcedge.errors import ManifestError
 from hcedge.manifests import Manifest, Meme
-from hcedge.manifests.records import column_key
 from hcedge.manifests.targets import full_truth
 from hcedge_export.features.extraction import Content
 
@@ -109,7 +108,7 @@ def _same_meme(row: int, others: list[int], memes: Sequence[Meme], contents: Seq
 
 
 def _read_weight(manifest: Manifest, meme: Meme, column: str) -> float | None:
-    value = next((value for name, value in meme.fields.items() if column_key(name) == column_key(column)), None)
+    value = meme.value(column)
     if value in (None, ""):
         return None
     try:

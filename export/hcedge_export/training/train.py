@@ -165,7 +165,7 @@ def score_rows(head: Head, rows: Rows, outputs: Sequence[Output], point: Operati
     """Return the main outputs' scores as a classifier would give them, with the threshold that `point` chooses."""
     truth = rows.truth[:, : rows.main].bool().numpy()
     scores = rows.served_logits(head)[:, : rows.main].sigmoid().numpy()
-    return LabelledScores(with_threshold(main_outputs(outputs), point.choose(truth, scores)), truth, scores)
+    return LabelledScores.of(with_threshold(main_outputs(outputs), point.choose(truth, scores)), truth, scores)
 
 
 def head_shape(

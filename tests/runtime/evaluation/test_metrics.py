@@ -38,7 +38,7 @@ def test_metrics_equal_scikit_learns(table):
         **{f"{kind}_f1": metrics.f1_score(y, flagged, average=kind, zero_division=0) for kind in averages},
         **{name: np.mean(values) if values else None for name, values in ranked.items()},
     }
-    assert summary(truth, scores, np.array([0.5])) == pytest.approx(expected)
+    assert summary(truth, scores, scores >= 0.5) == pytest.approx(expected)
     each = metrics.precision_recall_fscore_support(y, flagged, labels=[0, 1] if binary else None, zero_division=0)
     ours = [(c.precision, c.recall, c.f1, c.support) for c in classes(truth, scores >= 0.5)]
     np.testing.assert_allclose(ours, np.transpose(each))
@@ -104,7 +104,7 @@ def test_an_unreachable_target_says_what_is_reachable(text, flags, reachable):
 @pytest.mark.parametrize("hits", [False, True])
 def test_no_interval_is_a_single_point_when_all_or_none_are_hits(memes, labels, hits):
     truth = np.indices((memes, labels)).sum(axis=0) % 2 == 0
-    found = figures(LabelledScores((Output("label"),) * labels, truth, (truth == hits).astype(float)))
+    found = figures(LabelledScores.of((Output("label"),) * labels, truth, (truth == hits).astype(float)))
     assert all(low < high for low, high in found.intervals.values())
     assert len(set(percent_range(found.intervals["accuracy"]).split(" to "))) == 2
     expected = stats.binomtest(memes * hits, memes).proportion_ci(method="wilson")
@@ -121,7 +121,7 @@ def test_bootstrap_intervals_agree_with_scipys_and_pairing_narrows_them():
     rng = np.random.default_rng(0)
     truth = rng.random((300, 1)) < 0.4
     scores = (0.3 * truth + rng.random((300, 1))) / 1.3
-    new, old = (LabelledScores((HATEFUL,), truth, s) for s in (scores, scores + rng.normal(0, 0.02, scores.shape)))
+    new, old = (LabelledScores.of((HATEFUL,), truth, s) for s in (scores, scores + rng.normal(0, 0.02, scores.shape)))
     expected = stats.bootstrap(
         (truth[:, 0], scores[:, 0]), metrics.roc_auc_score, paired=True, method="percentile", n_resamples=500, rng=rng
     )

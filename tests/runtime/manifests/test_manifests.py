@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import math
 import tracemalloc
 import unicodedata
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hcedge import Manifest, ManifestError
-from hcedge.manifests import Columns
+from hcedge.manifests import Columns, records
 
 EXPECTED = [("007", "img/a.png", 'Tea, "milk"; cake', True), ("008", "img/b.png", "NA", False)]
 ROWS = [{"id": i, "img": image, "text": text, "label": int(label)} for i, image, text, label in EXPECTED]
@@ -74,6 +75,15 @@ def test_any_caption_survives_the_round_trip(tmp_path_factory, captions, form):
         text = table(form, ("img", "text"), rows)
     manifest = manifest_of(tmp_path_factory.mktemp("round"), text, "memes")
     assert [meme.caption for meme in manifest] == [row["text"] for row in rows]
+
+
+@pytest.mark.parametrize("chunk", range(1, 24))
+def test_json_reads_the_same_wherever_a_read_ends(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(records, "_CHUNK", chunk)
+    rows = [{"img": "é\U0001f375.png", "text": "tea " * 9, "a": [True, None], "b": -math.inf, "label": 1e-30}] * 3
+    read = list(manifest_of(tmp_path, json.dumps(rows, indent=1), "memes.json"))
+    assert [meme.fields for meme in read] == [rows[0] | {"b": None, "label": "1e-30"}] * 3
+    assert [meme.line for meme in read] == [2, 12, 22]
 
 
 def test_records_may_straddle_the_read_buffer(tmp_path):
