@@ -118,44 +118,4 @@ def parity(
     reports.finish(report.failures, passed=report.passed)
 
 
-@click.command()
-@click.argument("bundle", type=options.EXISTING)
-@click.option("--data", type=options.EXISTING, help="Memes to time. By default, generated 640 x 480 JPEGs.")
-@click.option(
-    "--seconds", type=click.FloatRange(0, min_open=True), default=3.0, help="For each measurement. By default, 3."
-)
-@click.option("--against", type=options.EXISTING, metavar="FILE.json", help="A saved --json run: exit 1 if now slower.")
-@click.option("--slack", type=click.FloatRange(0), default=0.2, help="The share that counts as noise. By default, 0.2.")
-@options.as_json
-@options.device
-@options.columns
-def bench(
-    bundle: Path,
-    data: Path | None,
-    seconds: float,
-    against: Path | None,
-    slack: float,
-    as_json: bool,
-    device: dict[str, Any],
-    columns: Columns,
-) -> None:
-    """Time every variant that this machine can run, from file bytes to score."""
-    from hcedge.cli import reports
-    from hcedge.evaluation import latency
-    from hcedge.host.progress import log
-    from hcedge.manifests import Manifest
-    from hcedge.reports import tables
-
-    earlier = latency.Benchmark.read(against) if against else None
-    result = latency.benchmark(bundle, Manifest(data, columns) if data else None, seconds=seconds, **device)
-    if as_json:
-        reports.print_json(result)
-    else:
-        reports.print_sections(*tables.benchmark_sections(result))
-    regressions = result.regressions(earlier, slack) if earlier else []
-    for regression in regressions:
-        log.warning(regression)
-    reports.finish([], passed=not regressions)
-
-
-COMMANDS = (evaluate, parity, bench)
+COMMANDS = (evaluate, parity)

@@ -10,7 +10,6 @@ from hcedge.evaluation.accuracy import Comparison, Evaluation
 from hcedge.evaluation.drift import DRIFT_LIMIT, MIN_MEMES, Drift
 from hcedge.evaluation.figures import Figures
 from hcedge.evaluation.gate import describe_limit
-from hcedge.evaluation.latency import Benchmark
 from hcedge.evaluation.parity import ParityReport
 from hcedge.evaluation.survival import Survival
 from hcedge.host.progress import printable
@@ -238,30 +237,4 @@ def _comparison_sections(comparison: Comparison) -> list[Section]:
         f"Against the older model {comparison.model} ({comparison.variant}): "
         f"{comparison.changed_decisions} of {comparison.rows} decisions change",
         [("", "new", "old", "points", "paired 95% interval"), *rows],
-    ]
-
-
-def benchmark_sections(benchmark: Benchmark) -> list[Section]:
-    """Give each variant on each device a column."""
-    columns = [
-        {
-            "": timing.variant,
-            "device": timing.device,
-            **{f"latency {name}": f"{value:.1f} ms" for name, value in timing.latency_ms.items()},
-            **{f"  {stage}": f"{value:.2f} ms" for stage, value in timing.stage_ms.items()},
-            **{setting: f"{rate:.1f} memes/s" for setting, rate in timing.memes_per_second.items()},
-            "load": f"{timing.load_seconds:.2f} s",
-            "peak host memory": f"{timing.peak_megabytes:.0f} MB",
-            "size": f"{timing.megabytes:.0f} MB",
-            "mean score difference": f"{timing.mean_difference:.2g}",
-            "same decision": percent(timing.same_decision),
-        }
-        for timing in benchmark.timings
-    ]
-    names = max(columns, key=len)
-    models = dict.fromkeys(f"{timing.variant}: model {timing.model}" for timing in benchmark.timings if timing.model)
-    hardware = dict.fromkeys(f"{timing.device}: {timing.hardware}" for timing in benchmark.timings)
-    return [
-        "\n".join([f"{benchmark.memes}, with {benchmark.software}", *hardware, *models]),
-        [(name, *(column.get(name, "-") for column in columns)) for name in names],
     ]
