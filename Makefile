@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TINY := $(abspath $(VENV))/tiny
+MOST_MEGABYTES := 286 # These are du's mebibytes, so the limit is 300 MB.
 RACE_VENV ?= .venv-race
 GPU_VENV ?= .venv-gpu
 # A Jetson has no onnxruntime-gpu wheel and no room to export, so there the tests take a bundle (docs/jetson.md).
@@ -17,27 +19,31 @@ tensorrt-10 := tensorrt-cu12-bindings==10.3.0
 tensorrt-11 := tensorrt-cu13-bindings==11.*
 cuda-12 := cuda-bindings==12.*
 
-.PHONY: demo test test-install test-gpu race race-gpu
+.PHONY: demo tiny test test-install test-gpu race race-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/hcedge demo --overwrite
 
-test: $(VENV)/.installed-test $(BINDINGS)
+test: $(VENV)/.installed-test $(BINDINGS) tiny
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/python .ci/resolve_extras.py
-	$(BIN)/pytest
-	$(MAKE) test-install
+	HCEDGE_TINY=$(TINY) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(MAKE) -o tiny test-install
+
+tiny: $(VENV)/.installed
+	rm -rf $(TINY)
+	$(BIN)/python -m tests.tiny $(TINY)
 
 # The runtime as users install it: from a wheel, with nothing of the export side to hold its dependencies back.
-test-install: $(VENV)/.installed
-	rm -rf $(VENV)/light $(VENV)/tiny
+test-install: tiny
+	rm -rf $(VENV)/light
 	$(PYTHON) -m venv $(VENV)/light
 	$(VENV)/light/bin/pip install -q ".[cpu]"
-	$(BIN)/python -m tests.tiny $(VENV)/tiny
-	cd $(VENV)/tiny && ../light/bin/hcedge parity bundle data/test.jsonl --reference reference.jsonl
+	du -sm $(VENV)/light | awk '{ print $$1 " MB installed"; exit $$1 > $(MOST_MEGABYTES) }'
+	cd $(TINY) && $(abspath $(VENV))/light/bin/hcedge parity bundle data/test.jsonl --reference reference.jsonl
 
 # Runs Python with these arguments in an environment of its own, if there is an NVIDIA GPU.
 on_gpu = @if nvidia-smi -L >/dev/null 2>&1 || test -e /etc/nv_tegra_release; then \

@@ -1,6 +1,11 @@
 """The workstation side of hcedge: train or import a model, export it, and prove parity."""
 
+import os
+
 from hcedge.errors import needs_extra
+
+# OpenMP reads this as PyTorch loads. Its threads otherwise spin, which is several times slower beside a busy process.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 with needs_extra("export,cpu", "training, exporting or running a PyTorch model"):
     import torch  # noqa: F401  (first, so that the message names it)
