@@ -1,6 +1,7 @@
 """Choosing which frames of an animation to score, at a bounded cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image
@@ -17,27 +18,24 @@ def is_animation(image: Image.Image) -> bool:
     return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
 
 
-def sampled_frames(image: Image.Image, limits: Limits, windows: int) -> Iterator[int]:
-    """Move `image` to each frame to score, and yield its number. Every limit is checked before any decoding."""
+def sampled_frames(image: Image.Image, limits: Limits) -> Iterator[tuple[int, Image.Image]]:
+    """Yield the frames to score with their numbers. The limits are checked before each frame is decoded."""
     if not is_animation(image):
-        yield 0
+        yield 0, image
         return
-    count: int = image.n_frames  # type: ignore[attr-defined]
-    limits.check(decoded_frames=count, views=min(count, limits.frames) * windows)
-
-    def visit(numbers: Iterable[int]) -> Iterator[int]:
-        for number in numbers:
-            image.seek(number)
+    durations: list[float] = []
+    with suppress(EOFError):
+        while True:
+            image.seek(len(durations))
             limits.check_size(*image.size)  # A GIF's later frames can enlarge it.
-            limits.check(decoded_megapixels=count * image.width * image.height / 1e6)
+            count = len(durations) + 1
+            limits.check(decoded_frames=count, decoded_megapixels=count * image.width * image.height / 1e6)
             image.load()
-            yield number
-
-    durations = np.ones(count)
-    for number in visit(range(count) if count > limits.frames else ()):
-        stated = image.info.get("duration", 0)
-        durations[number] = stated if stated > _IGNORED_MILLISECONDS else _DEFAULT_MILLISECONDS
-    yield from visit(spread_frames(durations, limits.frames))
+            stated = image.info.get("duration", 0)
+            durations.append(stated if stated > _IGNORED_MILLISECONDS else _DEFAULT_MILLISECONDS)
+    for number in spread_frames(np.array(durations, float), limits.frames):
+        image.seek(number)
+        yield number, image
 
 
 def spread_frames(durations: Floats, count: int) -> list[int]:

@@ -34,13 +34,12 @@ def as_seen(image: Image.Image) -> Image.Image:
     """
     image.load()
     frame = _to_srgb(_to_eight_bits(image), image.info.get("icc_profile"))
-    stated, shown = _orientations(image)
-    if shown in _UPRIGHT:
-        frame = frame.transpose(_UPRIGHT[shown])
-    elif frame is image and stated in _UPRIGHT:
-        frame = frame.copy()
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        frame = frame.transpose(turn)
+    elif frame is image and (getattr(image, "is_animated", False) or not _ORIENTATION_SOURCES.isdisjoint(image.info)):
+        frame = frame.copy()  # The next frame would overwrite it, or it has metadata to lose.
     if frame is not image:
-        frame.info = {"reduced": image.info.get("reduced", False)}
+        frame.info = {}
     return frame
 
 
@@ -53,21 +52,14 @@ def load_tiff(image: Image.Image) -> Image.Image:
     return image if undo is None else image.transpose(undo)
 
 
-def _orientations(image: Image.Image) -> tuple[int, int]:
-    """Return the orientation that Pillow finds anywhere in the metadata, and the one that browsers apply.
-
-    Browsers read only EXIF, and not in WebP. Editors often leave a stale orientation in the other places.
-    """
-    if _ORIENTATION_SOURCES.isdisjoint(image.info):
-        return 1, 1
-    with suppress(Exception):  # Browsers ignore broken EXIF too.
-        stated = int(image.getexif().get(ExifTags.Base.Orientation, 1))
-        if stated not in _UPRIGHT or image.format in ("WEBP", "TIFF"):  # Pillow has already turned a TIFF.
-            return stated, 1
-        exif = Image.Exif()
-        exif.load(image.info.get("exif", b""))
-        return stated, int(exif.get(ExifTags.Base.Orientation, 1))
-    return 1, 1
+def _orientation(image: Image.Image) -> int:
+    """Browsers read only EXIF, and not in WebP. Editors often leave a stale orientation in the other places."""
+    if "exif" in image.info and image.format not in ("WEBP", "TIFF"):  # Pillow has already turned a TIFF.
+        with suppress(Exception):  # Browsers ignore broken EXIF too.
+            exif = Image.Exif()
+            exif.load(image.info["exif"])
+            return int(exif.get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

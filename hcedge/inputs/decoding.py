@@ -2,16 +2,16 @@
 
 import io
 import re
-import weakref
 from functools import partial
 
 from PIL import Image, UnidentifiedImageError
 
-from hcedge.errors import InputError
-from hcedge.inputs import jpeg, repairs
+from hcedge.errors import InputError, install_command
+from hcedge.inputs import jpeg
 from hcedge.inputs.animations import is_animation
 from hcedge.inputs.appearance import load_tiff
 from hcedge.inputs.limits import Limits
+from hcedge.inputs.repairs import REPAIRS
 
 SIGNATURE_BYTES = 64
 
@@ -36,6 +36,11 @@ def format_of(data: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
+def missing_extra(kind: str, extra: str) -> InputError:
+    fault = f"the file is {kind}, which hcedge reads only with its `{extra}` extra"
+    return InputError(fault, code="missing_extra", remedy=f"To install that, {install_command(extra)}")
+
+
 def open_image(data: bytes, limits: Limits, enough: int | None) -> Image.Image:
     """Decode a still image, or open an animation. Damage that costs no pixel is passed over, as browsers do."""
     kind = format_of(data)
@@ -50,7 +55,7 @@ def open_image(data: bytes, limits: Limits, enough: int | None) -> Image.Image:
             raise
         if kind == "JPEG" and jpeg.lacks_end_marker(data):
             attempt = partial(jpeg.decode_without_end_marker, data, decode)
-        elif (repaired := repairs.repair(data, kind)) != data:
+        elif kind in REPAIRS and (repaired := REPAIRS[kind](data)) != data:
             attempt = partial(decode, repaired)
         else:
             raise
@@ -58,15 +63,12 @@ def open_image(data: bytes, limits: Limits, enough: int | None) -> Image.Image:
 
 
 def _decode(data: bytes, *, kind: str, limits: Limits, enough: int | None) -> Image.Image:
-    file = _WatchedFile(data)
-    image = _read_header(file, kind)
+    image = _read_header(_WatchedFile(data), kind)
     limits.check_size(*(full_size := image.size))
     if kind == "JPEG":
         jpeg.check_scans(data, image.width * image.height / 1e6, limits)
         if enough:
             image.draft(None, (enough, enough))
-    elif kind == "GIF":
-        file.watch_frames(image, limits)
     elif kind == "TIFF":
         return load_tiff(image)
     if not is_animation(image):
@@ -80,8 +82,10 @@ def _decode(data: bytes, *, kind: str, limits: Limits, enough: int | None) -> Im
 
 def _read_header(file: io.BytesIO, kind: str) -> Image.Image:
     if kind == "HEIF":
-        from pillow_heif import HeifImageFile  # libheif is loaded only by a process that meets such a file.
-
+        try:
+            from pillow_heif import HeifImageFile  # libheif is loaded only by a process that meets such a file.
+        except ModuleNotFoundError as error:
+            raise missing_extra("HEIC", "heic") from error
         return HeifImageFile(file)  # type: ignore[no-untyped-call]
     try:
         return Image.open(file, formats=[kind])
@@ -91,18 +95,12 @@ def _read_header(file: io.BytesIO, kind: str) -> Image.Image:
 
 
 class _WatchedFile(io.BytesIO):
-    """Stops Pillow while it walks a file of millions of tiny chunks, or counts a GIF's frames past the limit."""
+    """Stops Pillow while it walks a file of millions of tiny chunks."""
 
     _reads = 0
-    _image: "weakref.ref[Image.Image] | None" = None
-
-    def watch_frames(self, image: Image.Image, limits: Limits) -> None:
-        self._image, self._limits = weakref.ref(image), limits
 
     def read(self, size: int | None = -1) -> bytes:
         self._reads += 1
         if self._reads > _MAX_READS:
             raise InputError("the file is made of millions of tiny pieces, as no ordinary image is")
-        if self._image and (image := self._image()) and image.tell() > self._limits.decoded_frames:
-            self._limits.check(decoded_frames=image.tell())
         return io.BytesIO.read(self, size)

@@ -1,11 +1,10 @@
 """Undoing the Unicode tricks that leave a caption readable to a person and turn it into other tokens.
 
-A general normaliser would also rewrite real Russian, Greek, Persian, Hindi and emoji. So the libraries supply the
-character tables, and the rules here decide where a character is a disguise.
+A general normaliser would also rewrite real Russian, Greek, Persian, Hindi and emoji. So Unicode's properties say
+what a character is, and the rules here decide where it is a disguise.
 """
 
 import unicodedata
-from functools import lru_cache
 
 import regex
 
@@ -47,7 +46,15 @@ _LATIN = r"[\p{Latin}--[\u0251\u0261]]"
 _FOREIGN_LETTER, _LATIN_LETTER = regex.compile(f"(?V1){_FOREIGN}"), regex.compile(f"(?V1){_LATIN}")
 _FOREIGN_BEFORE_LATIN = regex.compile(f"(?V1){_FOREIGN}{_LATIN}")
 _WORD = regex.compile(rf"(?V1)[{_LATIN}{_FOREIGN}\p{{M}}]+")
-_UNIT_SYMBOLS = "\N{GREEK SMALL LETTER MU}\N{GREEK SMALL LETTER PI}"  # They belong in words such as units.
+# Each group is a Latin letter and those that pass for it, after Unicode's confusables (UTS #39). The table decides
+# tokens, so it is kept here, where no upgrade of a library can change it. Mu and pi are left out, as parts of units.
+_CONFUSABLES = """
+    AΑΛАЛӅᎪꓮ BΒБВЬѢҌᏏᏰᏴⲂꓐ CϹϿСҪᏟⲤꓚ DᎠᏧꓓ EΕЄЕӘԐᎬᏋⲈꓰ FϜꓝ GԌᏀᏳꓖ HͰΗНҢӇӉᎨᎰᎻᏂᏲⲎꓧ IΙІӀᎥⲒ JͿЈᎫꓙ KΚКҚҞᏦⲔꓗ LᏞⳐꓡ MΜϺМӍᎷⲘꓟ
+    NΝⲚꓠ OΘΟϴϽОѲӨՕᎾᏫⲐⲞꓳ PΡϷРᏢⲢⳎꓑ RᎡᏒꓣ SΣЅՏᏕᏚꓢ TΤТҬᎢᎿⲦꓔ UՍᏌꓴ VѴᏙꓦ WԜᎳᏔꓪ XΧХҲⲬꓫ YΥϒУҮҰᎩᎽⲨꓬ ZΖᏃⲌꓜ aɑαаᴧⲗꓥꓯꭺ
+    bβϐвьѣҍᏼⲃꮟ cͽςϲсҫⲥꮯ dδԁժծⳝꓒꭰ eεϵеєҽҿәԑⲉꓱꭼꮛ fք gɡԍցᏻꮐ hнћңҥһӈӊհⲏꚕꮀꮋ iͺίιϊіїւίιⲓꙇꭵ jϳјյꭻ kκϰкқҟҡⲕꮶ lӏⳑꓲꮮ mмӎⲙꮇ
+    nηпղոռⲛ oͻθοσόϑϭоѳѻөօόⲑⲟꓛꭴꮎꮻ pρϱϸрҏᴩⲣⳏꮲ qԛգզ rгғᴦⲅꭱꮁꮢ sϩѕꙅꮪ tτтҭⲧꭲ uυџԱսꮜ vνѵꮩ wωшщѡѽԝաⲽꮃ xχхҳ yγуүұⲩ zӡⲍⳅⳍꮓ
+"""  # noqa: RUF001
+_LOOKALIKES = {ord(letter): group[0] for group in _CONFUSABLES.split() for letter in group[1:]}
 
 
 def undisguise(caption: str) -> str:
@@ -92,14 +99,5 @@ def _is_mostly_latin(word: str) -> bool:
 
 def _as_latin(word: str) -> str | None:
     """Return the word in Latin letters, or None if one of its foreign letters has no lookalike."""
-    lookalikes = {ord(letter): _latin_lookalike(letter) for letter in _FOREIGN_LETTER.findall(word)}
-    return word.translate(lookalikes) if all(lookalikes.values()) else None
-
-
-@lru_cache(maxsize=4096)
-def _latin_lookalike(letter: str) -> str | None:
-    from disarm import normalize_confusables  # It holds the confusables of Unicode's UTS #39, and keeps the case.
-
-    folded = normalize_confusables(letter)
-    is_letter = len(folded) == 1 and folded.isascii() and folded.isalpha()
-    return folded if is_letter and letter not in _UNIT_SYMBOLS else None
+    folded = word.translate(_LOOKALIKES)
+    return None if _FOREIGN_LETTER.search(folded) else folded

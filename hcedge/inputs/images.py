@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from hcedge.arrays import Pixels
-from hcedge.errors import InputError
+from hcedge.errors import HcedgeError, InferenceError, InputError
 from hcedge.inputs import decoding, video
 from hcedge.inputs.animations import sampled_frames
 from hcedge.inputs.appearance import as_seen
@@ -61,64 +61,53 @@ def is_image(path: Path) -> bool:
     return False
 
 
-def frames(source: ImageSource, limits: Limits, windows: int = 1, enough: int | None = None) -> Iterator[Frame]:
-    """Yield the frames to score. A frame is valid until the next one is asked for.
-
-    Args:
-        windows: How many caption windows each frame will be paired with, which counts towards the limit of views.
-        enough: Decode a JPEG at a half, a quarter or an eighth of its size if that leaves this many pixels a side.
-            Such a frame has a true `info["reduced"]`.
-    """
+def frames(source: ImageSource, limits: Limits, enough: int | None = None) -> Iterator[Frame]:
+    """Yield the frames to score. A JPEG is decoded at a fraction of its size if `enough` pixels a side are left."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
         raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
-    limits.check(views=windows)
-    with _as_input_error():
-        for number, stored in _stored_frames(source, limits, windows, enough):
-            yield Frame(as_seen(stored), number)
+    with blame("decode the image"):
+        for number, stored in _stored_frames(source, limits, enough):
+            yield Frame(as_seen(stored), number, reduced=stored.info.get("reduced", False))
 
 
-def _stored_frames(
-    source: ImageSource, limits: Limits, windows: int, enough: int | None
-) -> Iterator[tuple[int, Image.Image]]:
+def _stored_frames(source: ImageSource, limits: Limits, enough: int | None) -> Iterator[tuple[int, Image.Image]]:
     """Yield the frames to score as the file stores them, before orientation and colour are applied."""
-    if isinstance(source, Image.Image):
-        image = source
+    if isinstance(source, Image.Image | np.ndarray):
+        image = source if isinstance(source, Image.Image) else _from_array(source)
         limits.check_size(*image.size)
-    elif isinstance(source, np.ndarray):
-        image = _from_array(source, limits)
     else:
         data = read_file(source, limits) if isinstance(source, str | os.PathLike) else source
         limits.check(file_megabytes=len(data) / 1e6)
         data = bytes(data)
         if container := video.container_of(data):
-            yield from video.sampled_frames(data, container, limits, windows)
+            yield from video.sampled_frames(data, container, limits)
             return
         image = decoding.open_image(data, limits, enough)
     position = image.tell()
-    for number in sampled_frames(image, limits, windows):
-        yield number, image
+    yield from sampled_frames(image, limits)
     if image is source and image.tell() != position:
         image.seek(position)
 
 
-def _from_array(array: Pixels, limits: Limits) -> Image.Image:
+def _from_array(array: Pixels) -> Image.Image:
     if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
         raise InputError(
             "an image array must be uint8, shaped [height, width] or [height, width, 1 to 4 channels], "
             f"not {array.dtype} {array.shape}"
         )
-    height, width = array.shape[:2]
-    limits.check_size(width, height)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
 @contextmanager
-def _as_input_error() -> Iterator[None]:
+def blame(task: str) -> Iterator[None]:
+    """Say whose fault a failure is. What one meme causes is that meme's error, so that it cannot end a whole job."""
     try:
         yield
-    except (InputError, MemoryError):  # A lack of memory is not the meme's fault.
+    except HcedgeError:
         raise
+    except MemoryError as error:
+        raise InferenceError(f"this machine has too little memory to {task}") from error
     except Image.DecompressionBombError as error:
         raise InputError(f"the image is far past the limit of megapixels. Pillow says: {error}") from error
     except Exception as error:  # The decoders raise a dozen types on damaged files.
-        raise InputError(f"cannot decode the image: {error}") from error
+        raise InputError(f"cannot {task}: {error}") from error

@@ -36,12 +36,8 @@ class Limits:
         """Refuse the meme if one of `amounts` is past the limit of the same name."""
         for name, amount in amounts.items():
             if amount > (limit := getattr(self, name)):
-                what = name.replace("_", " ")
-                fault, remedy = (
-                    f"{amount:.10g} {what} is past the limit of {limit:g}",
-                    f"Raise the limit {name} to allow it",
-                )
-                raise InputError(fault, code="past_limit", remedy=remedy)
+                fault = f"{amount:.10g} {name.replace('_', ' ')} is past the limit of {limit:g}"
+                raise InputError(fault, code="past_limit", remedy=f"Raise the limit {name} to allow it")
 
     def check_size(self, width: int, height: int) -> None:
         """Refuse a frame that is empty or too large."""

@@ -13,16 +13,6 @@ _APPEARANCE_CHUNKS = (b"tRNS", b"eXIf", b"iCCP")
 _IPMA_HEADER = struct.Struct(">I4s4sI")  # The box's size, its name, its version and flags, and its number of entries.
 
 
-def repair(data: bytes, kind: str) -> bytes:
-    """Return the file without the faults that are known for its format. It is unchanged if it has none."""
-    match kind:
-        case "PNG":
-            return _drop_optional_chunks(data)
-        case "AVIF":
-            return _merge_property_boxes(data)
-    return data
-
-
 def _drop_optional_chunks(data: bytes) -> bytes:
     """Keep only the chunks that hold pixels, and those that change their appearance and are sound."""
     kept, position = [data[:_PNG_SIGNATURE_BYTES]], _PNG_SIGNATURE_BYTES
@@ -43,16 +33,12 @@ def _is_sound(name: bytes, body: bytes, checksum: bytes) -> bool:
     if name != b"iCCP":
         return True
     _, _, rest = body.partition(b"\0")  # The profile's name is followed by the compression method, which must be 0.
-    return rest.startswith(b"\0") and _fits_pillow(rest[1:])
-
-
-def _fits_pillow(compressed: bytes) -> bool:
     inflater = zlib.decompressobj()
     try:
-        inflater.decompress(compressed, PngImagePlugin.MAX_TEXT_CHUNK)
+        inflater.decompress(rest[1:], PngImagePlugin.MAX_TEXT_CHUNK)
     except zlib.error:
         return False
-    return inflater.eof
+    return rest.startswith(b"\0") and inflater.eof
 
 
 def _merge_property_boxes(data: bytes) -> bytes:
@@ -72,3 +58,7 @@ def _merge_property_boxes(data: bytes) -> bytes:
     second, end = first + first_size, first + first_size + second_size
     entries = data[first + len(header) : second] + data[second + len(header) : end]
     return data[:first] + header + entries + bytes(len(header)) + data[end:]
+
+
+# Each returns the file without the faults that are known for its format, or unchanged if it has none.
+REPAIRS = {"PNG": _drop_optional_chunks, "AVIF": _merge_property_boxes}

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from hcedge.errors import InputError, install_command
+from hcedge.errors import InputError
 from hcedge.inputs.animations import spread_frames
-from hcedge.inputs.decoding import format_of
+from hcedge.inputs.decoding import format_of, missing_extra
 from hcedge.inputs.limits import Limits
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ def container_of(data: bytes) -> str | None:
     return "mp4" if data[4:8] == b"ftyp" and not format_of(data) else None
 
 
-def sampled_frames(data: bytes, container: str, limits: Limits, windows: int) -> Iterator[tuple[int, Image.Image]]:
+def sampled_frames(data: bytes, container: str, limits: Limits) -> Iterator[tuple[int, Image.Image]]:
     """Yield the frames to score with their numbers. The limits are checked on the packets, before they are decoded."""
     try:
         import av
     except ModuleNotFoundError as error:
-        raise InputError(f"the file is a video, and reading it needs PyAV: {install_command('video')}") from error
+        raise missing_extra("a video", "video") from error
     if container == "matroska" and _is_cut_short(data):
         raise InputError(_TRUNCATED)
     # Opening a file may decode its first frames, and a later frame may be larger than the header says.
@@ -47,7 +47,7 @@ def sampled_frames(data: bytes, container: str, limits: Limits, windows: int) ->
         with av.open(io.BytesIO(data), "r", format=container, options=options) as file:
             stream = _video_stream(file, limits)
             stream.codec_context.options, stream.codec_context.thread_count = {**bounds}, 1
-            yield from _decode(stream, _read_packets(file, stream, limits), limits, windows)
+            yield from _decode(stream, _read_packets(file, stream, limits), limits)
     except av.FFmpegError as error:
         causes = "it is truncated, damaged or past the limit megapixels"
         raise InputError(f"cannot decode the video ({error.strerror}): {causes}") from error
@@ -90,12 +90,11 @@ def _lacks_packets(stream: "VideoStream", packets: "list[Packet[VideoStream]]") 
 
 
 def _decode(
-    stream: "VideoStream", packets: "list[Packet[VideoStream]]", limits: Limits, windows: int
+    stream: "VideoStream", packets: "list[Packet[VideoStream]]", limits: Limits
 ) -> Iterator[tuple[int, Image.Image]]:
     shown = sorted({packet.pts or 0: packet.duration or 1 for packet in packets if not packet.is_discard}.items())
     if not shown:
         raise InputError("the video shows no frame")
-    limits.check(views=min(len(shown), limits.frames) * windows)
     starts = [start for start, _ in shown]
     durations = np.diff(starts, append=starts[-1] + max(shown[-1][1], 1)).astype(float)
     wanted, megapixels = spread_frames(durations, limits.frames), 0.0

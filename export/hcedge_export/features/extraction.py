@@ -136,7 +136,7 @@ class _Extractor:
             image_key, text_key = self._keys(meme)
             try:
                 if image_key not in frames and image_key not in self._features:
-                    frames[image_key] = self.preprocessor.frames(meme.meme.image, len(meme.windows))[1]
+                    frames[image_key] = self.preprocessor.prepare(meme.meme.image, meme.caption).pixels
             except InputError as error:
                 self._errors[image_key] = InputError(*error.args)  # The traceback would keep the image in memory.
             if text_key not in self._features:

@@ -168,12 +168,20 @@ def test_libheif_and_ffmpeg_are_loaded_only_for_their_own_files(tmp_path):
     subprocess.run([sys.executable, "-c", program, tmp_path / "JPEG", tmp_path / "AVIF"], check=True)
 
 
+def test_without_the_extra_heic_is_an_error_that_names_it(monkeypatch):
+    pillow_heif.from_pillow(Image.new("RGB", (64, 32))).save(file := io.BytesIO())
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(InputError, match=r"is HEIC.*\[heic\]") as raised:
+        seen(file.getvalue())
+    assert raised.value.code == "missing_extra"
+
+
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_a_frame_says_whether_it_was_reduced(mode):
     image = Image.new(mode, (64, 64))
     for kind, enough, side in (("JPEG", 16, 16), ("JPEG", 33, 64), ("JPEG", None, 64), ("PNG", 16, 64)):
         (frame,) = images.frames(encoded(image, kind), Limits(), enough=enough)
-        assert (frame.image.width, frame.image.info["reduced"]) == (side, side < 64)
+        assert (frame.image.width, frame.reduced) == (side, side < 64)
 
 
 def test_a_pipe_is_refused_without_waiting(tmp_path):

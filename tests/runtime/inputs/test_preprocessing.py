@@ -44,16 +44,16 @@ def test_an_upload_with_no_caption_is_decoded_once(fp32, memes, monkeypatch):
     )
     prepared = fp32.preprocessor.prepare(memes[0].image, None)
     assert len(calls) == 1
-    assert np.array_equal(prepared.pixels, fp32.preprocessor.frames(memes[0].image)[1])
+    assert np.array_equal(prepared.pixels, fp32.preprocessor.prepare(memes[0].image, "").pixels)
 
 
 def test_padding_changes_the_pixels_only_of_a_model_without_views(fp32):
     canvas = Image.new("RGB", (200, 500), "white")
     canvas.paste(picture := noise((200, 160)), (0, 170))
     plain = replace(fp32.preprocessor, settings=msgspec.structs.replace(fp32.preprocessor.settings, find_views=False))
-    expected = plain.frames(picture)[1]
-    assert np.array_equal(with_views(plain).frames(canvas)[1], expected)
-    assert not np.array_equal(plain.frames(canvas)[1], expected)
+    expected = plain.prepare(picture, "").pixels
+    assert np.array_equal(with_views(plain).prepare(canvas, "").pixels, expected)
+    assert not np.array_equal(plain.prepare(canvas, "").pixels, expected)
 
 
 def test_a_small_picture_in_a_large_jpeg_is_decoded_in_full(fp32):
@@ -61,4 +61,4 @@ def test_a_small_picture_in_a_large_jpeg_is_decoded_in_full(fp32):
     canvas.paste(noise((240, 240)), (200, 200))
     canvas.save(data, "JPEG", quality=95)
     exact, reduced = (with_views(fp32.preprocessor, reduced_decoding=choice) for choice in (False, True))
-    assert np.array_equal(reduced.frames(data.getvalue())[1], exact.frames(data.getvalue())[1])
+    assert np.array_equal(reduced.prepare(data.getvalue(), "").pixels, exact.prepare(data.getvalue(), "").pixels)

@@ -59,7 +59,7 @@ def test_a_phones_rotation_is_applied():
 
 @pytest.mark.parametrize(
     "limit",
-    [{"megapixels": 0.002}, {"side_pixels": 63}, {"decoded_frames": 39}, {"decoded_megapixels": 0.08}, {"views": 7}],
+    [{"megapixels": 0.002}, {"side_pixels": 63}, {"decoded_frames": 39}, {"decoded_megapixels": 0.08}],
     ids=str,
 )
 @pytest.mark.parametrize(("container", "codec"), FORMS[:2])
