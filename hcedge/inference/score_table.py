@@ -74,8 +74,8 @@ def score_memes(
         if inference.prediction.text is not None:
             table.captions[row] = inference.prediction.text
         if keep_features and inference.features:
-            for tower, features in (("image", inference.features.image), ("text", inference.features.text)):
+            for tower, features in inference.features.first_view.items():
                 if tower not in table.features:
-                    table.features[tower] = np.zeros((total, features.shape[1]), np.float32)
-                table.features[tower][row] = features[0]
+                    table.features[tower] = np.zeros((total, len(features)), np.float32)
+                table.features[tower][row] = features
     return table

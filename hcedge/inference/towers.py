@@ -18,6 +18,11 @@ class Features:
     image: Floats  # [pictures, image width]
     text: Floats  # [windows, text width]
 
+    @property
+    def first_view(self) -> dict[str, Floats]:
+        """Each tower's features of the view that stands for the meme, as in `PreparedMeme.first_view`."""
+        return {"image": self.image[0], "text": self.text[0]}
+
 
 def text_rows(windows: Sequence[Tokens]) -> Rows:
     return {

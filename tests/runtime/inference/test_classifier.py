@@ -167,7 +167,7 @@ def test_every_ordinary_file_scores(fp32, data):
     results = dict(zip(files, fp32.predict_many((path, "tea") for path in files), strict=True))
     assert len(files) >= 40
     assert {path.name: result.error for path, result in results.items() if result.error} == {}
-    upright = [fp32.preprocessor.frames(path)[1].astype(int) for path in files if path.parent.name == "exif"]
+    upright = [fp32.preprocessor.prepare(path, "").pixels.astype(int) for path in files if path.parent.name == "exif"]
     assert all(np.abs(pixels - upright[0]).mean() < 2 for pixels in upright)
 
 
@@ -195,8 +195,8 @@ def test_only_int8_decodes_a_large_jpeg_at_a_reduced_size(fp32, bundle, memes, t
     for size, reduced in (((900, 600), True), ((900, 120), False)):
         Image.open(memes[0].image).convert("RGB").resize(size).save(path := tmp_path / "a.jpg", exif=exif)
         whole = np.asarray(ImageOps.exif_transpose(Image.open(path)).resize((32, 32)), int)
-        assert np.array_equal(exact.frames(path)[1][0], whole)
-        difference = np.abs(reducing.frames(path)[1][0] - whole).mean()
+        assert np.array_equal(exact.prepare(path, "").pixels[0], whole)
+        difference = np.abs(reducing.prepare(path, "").pixels[0] - whole).mean()
         assert (difference > 0, difference < 1) == (reduced, True)
         int8.predict(opened := Image.open(path), "tea")
         assert opened.size == size

@@ -354,9 +354,9 @@ def test_a_script_with_no_main_guard_works_and_leaves_no_process(bundle, memes, 
 @pytest.mark.parametrize("max_batch", [None, LARGEST_BATCH])
 def test_a_lone_call_runs_the_text_tower_while_it_decodes(fp32, pairs, reference_scores, max_batch):
     class Waiting(Preprocessor):
-        def frames(self, *arguments):
+        def _decode(self, *arguments, **options):
             assert self.backend.entered.wait(10)
-            return super().frames(*arguments)
+            return super()._decode(*arguments, **options)
 
     predictor = on_device(fp32, max_batch, Waiting)
     assert predictor.predict(*pairs[0]).score == pytest.approx(reference_scores[0], abs=1e-4)
