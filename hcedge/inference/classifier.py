@@ -92,7 +92,7 @@ class Classifier(Predictor):
             return Decision(label, meme, features, id)
         # Some variants decode a large JPEG at a reduced size, and an allowance must hold on all of them.
         decodings = (
-            replace(self.preprocessor, reduced_decoding=reduced).frames(meme.source, len(meme.windows))[1]
+            replace(self.preprocessor, reduced_decoding=reduced).prepare(meme.source, "").pixels
             for reduced in (False, True)
         )
         others = [pixels for pixels in decodings if not np.array_equal(pixels, meme.pixels)]
