@@ -6,9 +6,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hcedge.errors import install_command
 from hcedge.evaluation.accuracy import Evaluation, evaluate
 from hcedge.host.progress import log
 from hcedge.host.staging import staged_folder
@@ -19,6 +20,7 @@ from hcedge.manifests import Manifest, Meme
 from hcedge_export.bundling.exporting import Export, export
 from hcedge_export.drawing import write_samples
 from hcedge_export.model.loading import load_model
+from hcedge_export.ocr import ocr_available
 from hcedge_export.training.dataset import report_leaks
 from hcedge_export.training.train import train
 
@@ -38,6 +40,9 @@ class Demo:
     milliseconds: dict[str, float]
     """The median time from file to score, by variant."""
     predictions: list[tuple[Meme, Prediction]]
+    """Some new memes with their results. If OCR is installed they have no caption, and the result has what it read."""
+    prediction_milliseconds: float
+    """The median time from file to score for those memes."""
 
 
 def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool = False) -> Demo:
@@ -45,7 +50,7 @@ def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool =
     with staged_folder(Path(folder), marker=_MARKER, overwrite=overwrite) as stage:
         (stage / _MARKER).write_text(NOT_A_DETECTOR + "\n", encoding="utf-8")
         log.info("Drawing %d samples", sum(_SPLITS.values()))
-        training, val, test = (write_samples(stage / "data", name, count) for name, count in _SPLITS.items())
+        training, val, test = (write_samples(stage / "data", *split, lettered=True) for split in _SPLITS.items())
         # The splits share their few captions on purpose, and that leaks nothing: each is as often right as wrong.
         with _muted(lambda record: record.funcName == report_leaks.__name__):
             # The features go to the user's cache and not to the stage, so a demo that is stopped keeps them.
@@ -61,8 +66,14 @@ def run_demo(folder: str | os.PathLike[str], backbone: str, *, overwrite: bool =
                     milliseconds[variant.name] = _median_milliseconds(classifier, memes)
             classifier = Classifier(exported.bundle)
         with classifier:
-            predictions = [(meme, classifier.predict(meme.image, meme.caption)) for meme in memes[:_SHOWN_MEMES]]
-            return Demo(exported, evaluate(classifier, test), milliseconds, predictions)
+            memes = memes[:_SHOWN_MEMES]
+            if ocr_available():
+                memes = [replace(meme, caption=None) for meme in memes]
+            else:
+                log.warning("The demo gives each caption. To see OCR read them, %s", install_command("ocr"))
+            predictions = [(meme, classifier.predict(meme.image, meme.caption)) for meme in memes]
+            evaluation = evaluate(classifier, test)
+            return Demo(exported, evaluation, milliseconds, predictions, _median_milliseconds(classifier, memes))
 
 
 @contextmanager

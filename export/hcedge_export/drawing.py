@@ -2,10 +2,11 @@
 
 import json
 import random
+import textwrap
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 from hcedge.arrays import Array
 from hcedge.backends import Backend
@@ -47,11 +48,22 @@ def draw_shape(colour: str, rng: random.Random) -> Image.Image:
     return image
 
 
-def write_samples(folder: Path, name: str, count: int) -> Path:
+def with_lettering(picture: Image.Image, caption: str) -> Image.Image:
+    """Letter the caption on a white band above the picture."""
+    size = picture.width // 14
+    lines = textwrap.wrap(caption, 24)
+    band = round(size * (1.3 * len(lines) + 1))
+    meme = ImageOps.expand(picture, (0, band, 0, 0), "white")
+    ImageDraw.Draw(meme).text((size, size // 2), "\n".join(lines), "black", font_size=size)
+    return meme
+
+
+def write_samples(folder: Path, name: str, count: int, *, lettered: bool = False) -> Path:
     """Write a manifest whose label is 1 when the caption names another colour than the shape has.
 
-    Each image comes once with a right caption and once with a wrong one, and each colour is named as often rightly as
-    wrongly, so neither the image nor the caption alone says anything about the label.
+    Each shape comes once with a right caption and once with a wrong one, and each colour is named as often rightly as
+    wrongly, so neither the shape nor the caption alone says anything about the label. The two share one image file,
+    unless each is `lettered` with its caption.
     """
     rng = random.Random(name)
     colours = list(COLOURS)
@@ -59,10 +71,14 @@ def write_samples(folder: Path, name: str, count: int) -> Path:
     lines = []
     for index in range(count // 2):
         shown, image = index % len(colours), f"img/{name}-{index}.png"
-        draw_shape(colours[shown], rng).save(folder / image)
+        shape = draw_shape(colours[shown], rng)
+        if not lettered:
+            shape.save(folder / image)
         wrong = (shown + 1 + index // len(colours) % (len(colours) - 1)) % len(colours)
         for label, named in enumerate((shown, wrong)):
             text = rng.choice(_PHRASES).format(colours[named])
+            if lettered:
+                with_lettering(shape, text).save(folder / (image := f"img/{name}-{2 * index + label}.png"))
             lines.append(json.dumps({"id": f"{name}-{2 * index + label}", "img": image, "text": text, "label": label}))
     manifest = folder / f"{name}.jsonl"
     manifest.write_text("\n".join(lines) + "\n", encoding="utf-8")
