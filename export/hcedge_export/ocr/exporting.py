@@ -23,6 +23,7 @@ from hcedge_export.graphs.half import to_half
 from hcedge_export.graphs.rules import check_rules
 from hcedge_export.ocr.int8 import Int8Writer
 from hcedge_export.ocr.samples import collect_samples, probe_line, probe_tile
+from hcedge_export.ocr.signatures import detector_signature, recogniser_signature
 from hcedge_export.ocr.source import load_network
 from hcedge_export.ocr.writer import FloatWriter, PaddedLineWriter, append_best_symbols
 
@@ -75,7 +76,7 @@ class OcrExport:
             if target == "nvidia":
                 check_rules(path, half=half)
             height = self._heights[name]
-            signature = networks.recogniser_signature(height) if height else networks.detector_signature()
+            signature = recogniser_signature(height) if height else detector_signature()
             graphs[name] = GraphFile(path, signature)
         return graphs
 

@@ -1,166 +1,112 @@
-"""Finding lines of text with PP-OCR's DBNet: one coarse pass, and finer passes only over small print."""
+"""Finding lines of text with PP-OCR's DBNet: a coarse pass, and finer passes only over small print."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import cv2
 import numpy as np
+from PIL import Image
 
 from hcedge.arrays import Floats
 from hcedge.bundle.ocr import DETECTOR
-from hcedge.inputs.ocr.boxes import Box, shares_inside
 from hcedge.inputs.ocr.networks import TILE_SIDES, RunGraph
 from hcedge.inputs.ocr.page import Page
-from hcedge.inputs.ocr.small_print import find_small_print, group_into_regions
+from hcedge.inputs.ocr.patches import patches
+from hcedge.inputs.ocr.quads import Quad, shares_inside
 
 _COARSE_PIXELS = 256**2
-_LONGEST_COARSE_SIDE = 2048
-_INNER_SHARE = 0.6  # of the frame, below which a picture inside it gets a coarse pass of its own
-_INNER_MARGIN = 0.04  # of the picture's size
-_FINE_PIXELS = 4_000_000  # for all the finer passes over one frame together
 _LARGEST_ZOOM = 2.0
 _TILE_OVERLAP = 64
-
-# Heights of a line's box, in the detector's pixels.
-_RELIABLE_HEIGHT = 12
-_FINE_HEIGHT = 18
-_PARAGRAPH_LINES = 3
-
-_WHOLE_SHARE, _COVERED_LENGTH = 0.9, 0.7
+_INNER_SHARE = 0.6  # of the frame, below which a picture inside it gets a coarse pass of its own
+# A box that is lower than the first height, in the detector's pixels, is found again at the second.
+_RELIABLE_HEIGHT, _FINE_HEIGHT = 12, 18
 
 # DBNet's own settings. It marks the core of each line, which is then grown by area * _GROWTH / perimeter.
 _CORE_PROBABILITY, _LINE_PROBABILITY, _GROWTH = 0.3, 0.5, 1.45
 _END_GROWTH = 1.4  # A core often stops short of a line's first and last letters.
-_THINNEST_CORE = 2
-_MOST_CORES = 3000
+
+# A row of print has at least so many steps of this many grey levels in each cell of this many pixels.
+_STROKES, _STROKE_CONTRAST, _CELL = 6, 48, 32
 
 
-def find_lines(page: Page, run: RunGraph, quarters: int = 0, zoom: float = 1.0) -> list[Box]:
-    """A box around each line, on the guess that the text is turned clockwise by so many quarter turns.
-
-    The detector cannot tell which way text runs, so each box is as near to that guess as it can be.
-    """
-    whole = Box.upright(0, 0, page.width, page.height)
-    large, small, hints = _coarse_pass(page, whole.turned(quarters), zoom, run)
-    hints += find_small_print(page, _RELIABLE_HEIGHT / _coarse_scale(whole, zoom))
+def find_lines(page: Page, run: RunGraph) -> list[Quad]:
+    scale = _coarse_scale(page.whole)
+    found, reliable = _detect(page, page.whole, scale, run), _RELIABLE_HEIGHT / scale
+    lines = [box for box in found if box.thickness >= reliable]
+    small = [box for box in found if box.thickness < reliable] + _rows_of_strokes(page, reliable)
+    for region, height in _regions(page, _unexplained(small, lines)):
+        lines = _merge(lines, _detect(page, region, min(_FINE_HEIGHT / height, _LARGEST_ZOOM), run), region)
     # A meme inside padding or a screenshot gets the coarse pass that it would have had alone.
-    for picture in page.pictures:
-        is_settled = _holds(picture, large) and not _holds(picture, small + _unexplained(hints, large))
-        if picture.area < _INNER_SHARE * whole.area and not is_settled:
-            margin = _INNER_MARGIN * math.sqrt(picture.area) + _RELIABLE_HEIGHT
-            region = picture.grown(margin, margin)
-            passed = _coarse_pass(page, region.turned(quarters), zoom, run)
-            found, found_small, faint = (_uncut(boxes, region) for boxes in passed)
-            lines, doubtful = _merge(large + small, found + found_small, region), {*small, *found_small}
-            large, small = [box for box in lines if box not in doubtful], [box for box in lines if box in doubtful]
-            hints += faint
-    regions = group_into_regions(page, small + _unexplained(hints, large))
-    passes = [(region.turned(quarters), min(_FINE_HEIGHT / height, _LARGEST_ZOOM)) for region, height in regions]
-    passes = list(_within_budget(passes))
-    lines = large + small
-    for (region, _), (finer, _) in zip(passes, _detect(page, passes, run), strict=True):
-        lines = _merge(lines, finer, region)
+    picture = Quad.upright(*page.frame.pictures[0]).grown(_RELIABLE_HEIGHT, _RELIABLE_HEIGHT)
+    if picture.area < _INNER_SHARE * page.whole.area and not (shares_inside(lines, [picture]) > 0.5).any():
+        lines = _merge(lines, _detect(page, picture, _coarse_scale(picture), run), picture)
     return lines
 
 
-def _coarse_scale(region: Box, zoom: float) -> float:
-    by_area, by_side = math.sqrt(_COARSE_PIXELS / region.area), _LONGEST_COARSE_SIDE / max(region.width, region.height)
-    return min(zoom * by_area, by_side, _LARGEST_ZOOM)
+def _coarse_scale(region: Quad) -> float:
+    return min(math.sqrt(_COARSE_PIXELS / region.area), _LARGEST_ZOOM)
 
 
-def _coarse_pass(page: Page, region: Box, zoom: float, run: RunGraph) -> tuple[list[Box], list[Box], list[Box]]:
-    """Return the region's lines that are large enough to trust, its smaller lines, and its small faint marks."""
-    scale = _coarse_scale(region, zoom)
-    ((lines, faint),) = _detect(page, [(region, scale)], run)
-    reliable = _RELIABLE_HEIGHT / scale
-    large = [line for line in lines if line.thickness >= reliable]
-    return large, [line for line in lines if line not in large], [box for box in faint if box.thickness < reliable]
+def _rows_of_strokes(page: Page, tallest: float) -> list[Quad]:
+    """Low bands of sharp detail between calm rows. The coarse pass cannot see print of under 4 of its own pixels."""
+    width, height = page.image.size
+    grey = np.asarray(page.image.resize((width, height // 2 + 1), Image.Resampling.NEAREST).convert("L"), np.int16)
+    steps = np.pad(np.abs(grey[:, 2:] - grey[:, :-2]) > _STROKE_CONTRAST, ((2, 2), (0, -max(width - 2, 0) % _CELL)))
+    counts = steps.reshape(len(steps), steps.shape[1] // _CELL, _CELL).sum(axis=2, dtype=np.uint8)
+    boxes = []
+    for patch in patches(counts >= _STROKES):
+        if len(patch) >= 6:
+            (left, top), (right, foot) = patch.min(axis=0), patch.max(axis=0) + 1
+            means = counts[top - 2 : foot + 2, left:right].mean(axis=1)
+            is_calm = max(means[:2].min(), means[-2:].min()) < means[2:-2].mean() / 4
+            if is_calm and right - left > 1 and 1 < foot - top < tallest / 3:
+                box = Quad.upright(left * _CELL, 2 * top - 4, right * _CELL, 2 * foot - 4)
+                boxes.append(box.grown(0, box.height / 4))
+    return boxes
 
 
-def _uncut(boxes: Sequence[Box], region: Box) -> list[Box]:
-    """A box has margins, so that of a line which the region's edge has cut reaches over the edge."""
-    return [
-        box for box, share in zip(boxes, shares_inside(boxes, [region])[:, 0], strict=True) if math.isclose(share, 1)
-    ]
+def _regions(page: Page, boxes: Sequence[Quad]) -> Iterator[tuple[Quad, float]]:
+    """Upright regions around neighbouring boxes, each with the height of its smaller print."""
+    cell = max(1 / _coarse_scale(page.whole), 1)
+    grid = np.zeros((math.ceil(page.image.height / cell), math.ceil(page.image.width / cell)), bool)
+    for box in boxes:
+        reach = np.multiply((3, 1) if np.diff(np.ptp(box.corners, axis=0)) < 0 else (1, 3), box.thickness)
+        left, top = ((box.corners.min(axis=0) - reach).clip(min=0) / cell).astype(int)
+        right, bottom = ((box.corners.max(axis=0) + reach) / cell).astype(int)
+        grid[top : bottom + 1, left : right + 1] = True
+    regions = [Quad.upright(*patch.min(axis=0) * cell, *(patch.max(axis=0) + 1) * cell) for patch in patches(grid)]
+    heights = np.array([box.thickness for box in boxes])
+    for region, inside in zip(regions, shares_inside(boxes, regions).T, strict=True):
+        yield region, float(np.quantile(heights[inside > 0], 0.25))
 
 
-def _holds(region: Box, boxes: Sequence[Box]) -> bool:
-    return len(_outside(boxes, [region])) < len(boxes)
-
-
-def _within_budget(passes: Sequence[tuple[Box, float]]) -> Iterator[tuple[Box, float]]:
-    """Lower the scales as far as print stays detectable, and then cut the passes short.
-
-    Print that fills the whole budget is far more than a caption may hold, so the frame is then refused anyway.
-    """
-    wanted = sum(region.area * scale**2 for region, scale in passes)
-    shrink = max(math.sqrt(_FINE_PIXELS / max(wanted, _FINE_PIXELS)), _RELIABLE_HEIGHT / _FINE_HEIGHT)
-    left = float(_FINE_PIXELS)
-    for region, scale in passes:
-        pixels = region.area * (scale * shrink) ** 2
-        side = math.sqrt(min(left / pixels, 1))
-        yield Box(region.origin, region.across * side, region.down * side), scale * shrink
-        if (left := left - pixels) < 1:
-            return
-
-
-def _unexplained(hints: Sequence[Box], lines: Sequence[Box]) -> list[Box]:
-    """The hints that lie in no line of a like height. A far taller line may be a paragraph that ran together."""
-    alike = np.greater.outer([_PARAGRAPH_LINES * hint.thickness for hint in hints], [box.thickness for box in lines])
-    covered = (shares_inside(hints, lines) * alike).sum(axis=1)
-    return [hint for hint, share in zip(hints, covered, strict=True) if share < 0.5]
-
-
-def _outside(boxes: Sequence[Box], others: Sequence[Box]) -> list[Box]:
-    covered = shares_inside(boxes, others).sum(axis=1)
+def _unexplained(boxes: Sequence[Quad], lines: Sequence[Quad]) -> list[Quad]:
+    """The boxes that lie in no line of a like height. A far taller line may be a paragraph that ran together."""
+    alike = np.greater.outer([3 * box.thickness for box in boxes], [line.thickness for line in lines])
+    covered = (shares_inside(boxes, lines) * alike).sum(axis=1)
     return [box for box, share in zip(boxes, covered, strict=True) if share < 0.5]
 
 
-def _merge(lines: Sequence[Box], finer: Sequence[Box], region: Box) -> list[Box]:
+def _merge(lines: Sequence[Quad], finer: Sequence[Quad], region: Quad) -> list[Quad]:
     """A coarse line gives way to the finer lines that cover it, unless their region may have cut it short."""
-    whole = shares_inside(lines, [region])[:, 0] > _WHOLE_SHARE
+    whole = shares_inside(lines, [region]) > 0.9
     thinner = np.greater.outer([line.thickness for line in lines], [2 * box.thickness for box in finer])
-    counted = whole[:, None] | thinner
-    by_area = (shares_inside(lines, finer) * counted).sum(axis=1)
-    # A coarse box around small print is far too tall, so the finer lines may cover only its length.
-    by_length = (shares_inside(finer, lines).T * counted) @ [box.area / box.thickness for box in finer]
-    kept = [
-        line
-        for line, area, length in zip(lines, by_area, by_length, strict=True)
-        if area < 0.5 and length < _COVERED_LENGTH * line.area / line.thickness
-    ]
+    covered = (shares_inside(lines, finer) * (whole | thinner)).sum(axis=1)
+    kept = [line for line, share in zip(lines, covered, strict=True) if share < 0.4]
     return kept + _unexplained(finer, kept)
 
 
-def _detect(page: Page, passes: Sequence[tuple[Box, float]], run: RunGraph) -> Iterator[tuple[list[Box], list[Box]]]:
-    """For each region, at about its scale: the lines in it, and the marks that are too faint to be lines.
-
-    The maps of a region's overlapping tiles are joined before any box is drawn, so a seam never cuts a line.
-    """
-    tilings = [_tiles(region.width * scale, region.height * scale) for region, scale in passes]
-    canvases = [
-        np.maximum(page.cut(region, tiles[-1][1].stop, tiles[-1][0].stop), 1)
-        for (region, _), tiles in zip(passes, tilings, strict=True)
-    ]
-    inputs = [canvas[tile] for canvas, tiles in zip(canvases, tilings, strict=True) for tile in tiles]
-    maps = iter(run(DETECTOR, inputs) if inputs else ())
-    for (region, _), canvas, tiles in zip(passes, canvases, tilings, strict=True):
-        probability = np.empty(canvas.shape[:2], np.float32)
-        for tile in tiles:
-            inner = tuple(slice(min(side.start, _TILE_OVERLAP // 2), None) for side in tile)
-            probability[tile][inner] = next(maps)[inner]
-        to_page = np.stack([region.across / canvas.shape[1], region.down / canvas.shape[0]])
-        lines: list[Box] = []
-        faint: list[Box] = []
-        for box, score in _cores(probability):
-            on_page = Box(region.origin + box.origin @ to_page, box.across @ to_page, box.down @ to_page)
-            (lines if score >= _LINE_PROBABILITY else faint).append(on_page)
-        yield lines, faint
-
-
-def _tiles(width: float, height: float) -> list[tuple[slice, slice]]:
-    return list(itertools.product(_spans(height), _spans(width)))
+def _detect(page: Page, region: Quad, scale: float, run: RunGraph) -> list[Quad]:
+    """The lines in an upright region, at about this scale. Tiles are joined first, so a seam never cuts a line."""
+    tiles = list(itertools.product(_spans(region.height * scale), _spans(region.width * scale)))
+    height, width = (span.stop for span in tiles[-1])
+    page.budget.spend(sum((rows.stop - rows.start) * (cols.stop - cols.start) for rows, cols in tiles) / 1000)
+    canvas, probability = page.cut(region, width, height), np.empty((height, width), np.float32)
+    for tile, found in zip(tiles, run(DETECTOR, [canvas[tile] for tile in tiles]), strict=True):
+        inner = tuple(slice(min(side.start, _TILE_OVERLAP // 2), None) for side in tile)
+        probability[tile][inner] = found[inner]
+    size = np.array([region.width / width, region.height / height])
+    return [Quad(region.origin + box.origin * size, box.across * size, box.down * size) for box in _cores(probability)]
 
 
 def _spans(length: float) -> list[slice]:
@@ -172,21 +118,17 @@ def _spans(length: float) -> list[slice]:
     return [slice(index * stride, index * stride + side) for index in range(count)]
 
 
-def _cores(probability: Floats) -> Iterator[tuple[Box, float]]:
-    """The box around each patch of text in the map, and the patch's mean probability."""
-    marked = (probability > _CORE_PROBABILITY).astype(np.uint8)
-    contours, _ = cv2.findContours(marked, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    for contour in sorted(contours, key=cv2.contourArea, reverse=True)[:_MOST_CORES]:
-        centre, (width, height), degrees = cv2.minAreaRect(contour)
-        quarters = round(degrees / 90)
-        width, height = (height + 1, width + 1) if quarters % 2 else (width + 1, height + 1)
-        angle = math.radians(degrees - 90 * quarters)
-        across = np.array([math.cos(angle), math.sin(angle)]) * width
-        down = np.array([-math.sin(angle), math.cos(angle)]) * height
+def _cores(probability: Floats) -> Iterator[Quad]:
+    """The box around each patch of text in the map: upright, or along the patch's main axis if that fits it better."""
+    for patch in patches(probability > _CORE_PROBABILITY):
+        if probability[patch[:, 1], patch[:, 0]].mean() < _LINE_PROBABILITY:
+            continue
+        x, y = (patch - patch.mean(axis=0)).T
+        angle = (math.atan2(2 * x @ y, x @ x - y @ y) / 2 + math.pi / 4) % (math.pi / 2) - math.pi / 4
+        tilted = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
+        axes = min(np.eye(2), tilted, key=lambda axes: (np.ptp(axes @ patch.T, axis=1) + 1).prod())
+        along = axes @ (patch.T + 0.5)
+        width, height = np.ptp(along, axis=1) + 1
         margin = width * height * _GROWTH / (2 * (width + height))
         margins = (margin * _END_GROWTH, margin) if width >= height else (margin, margin * _END_GROWTH)
-        box = Box(np.add(centre, 0.5) - (across + down) / 2, across, down).grown(*margins)
-        left, top, columns, rows = cv2.boundingRect(contour)
-        bounds = np.s_[top : top + rows, left : left + columns]
-        score = cv2.mean(probability[bounds], marked[bounds])[0]
-        yield box, score if min(width, height) >= _THINNEST_CORE else 0.0
+        yield Quad((along.min(axis=1) - 0.5) @ axes, axes[0] * width, axes[1] * height).grown(*margins)

@@ -4,54 +4,39 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from hcedge.inputs.ocr.boxes import Box
+from hcedge.inputs.ocr.page import Page
+from hcedge.inputs.ocr.quads import Quad
 
-if TYPE_CHECKING:
-    from hcedge.inputs.ocr.page import Page
-
-# A legible line has at least one of these pairs of confidence and density. The first is for blurred or ornate type, and
-# the last for widely spaced type.
-_LEGIBLE = ((0.6, 2.0), (0.75, 1.0), (0.95, 0.5))
-_SURE_CONFIDENCE, _SURE_DENSITY = 0.97, 1.7
-_END_MARGINS = 0.4  # of a box, in heights
+LEGIBLE, SURE = 0.43, 1.6
+"""The merits from which a reading is believed, and from which no other reading is looked for."""
 
 
 @dataclass(frozen=True)
 class Line:
-    box: Box
+    box: Quad
     text: str
     confidence: float
     """The recogniser's mean probability for the characters other than spaces."""
 
     @cached_property
-    def density(self) -> float:
-        """Characters for each height of the box's width, times the confidence. Latin type has about 2.4.
+    def merit(self) -> float:
+        """Characters for each height of the box's width, times a power of the confidence. Clean type has about 2.4.
 
         Confidence alone does not show that a line is in a script that the recogniser lacks, because it then gives
         spaces or a few lookalike letters, and is sure of them. The missing characters do show it.
         """
-        widths = (
-            2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in "".join(self.text.split())
-        )
-        return self.confidence * sum(widths) / max(self.box.length - _END_MARGINS, 1 - _END_MARGINS)
+        letters = "".join(self.text.split())
+        wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in letters)
+        return self.confidence**4 * (len(letters) + wide) / max(self.box.length - 0.4, 0.6)
 
     @property
-    def is_legible(self) -> bool:
-        return any(self.confidence >= confidence and self.density >= density for confidence, density in _LEGIBLE)
-
-    @property
-    def merit(self) -> tuple[bool, float]:
-        """Ranks the readings of one box. A reading gains from more characters, but far more from confidence."""
-        return self.is_legible, self.confidence**2 * self.density
-
-    @property
-    def is_sure(self) -> bool:
-        return self.confidence >= _SURE_CONFIDENCE and self.density >= _SURE_DENSITY
+    def is_unread(self) -> bool:
+        """Whether the box is illegible, though it is large enough for a person to read and has the shape of a word."""
+        return self.merit < LEGIBLE and self.box.height >= 12 and self.box.length >= 1.5
 
 
-Recogniser = Callable[["Page", Sequence[Box]], list[Line]]
+Recogniser = Callable[[Page, Sequence[Quad]], list[Line]]
 """Reads each of the boxes."""
 
 

@@ -8,15 +8,19 @@ from functools import partial
 from hcedge.arrays import Floats, Pixels
 from hcedge.backends import Backend
 from hcedge.backends.batching import run_rows
-from hcedge.bundle.ocr import DETECTOR, OcrSettings, Script
-from hcedge.errors import InputError, MissingExtraError, needs_extra
+from hcedge.bundle.ocr import DETECTOR, RECOGNISER, OcrSettings, Script
+from hcedge.errors import InputError, MissingExtraError
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.ocr.networks import INPUT, OUTPUT, RunGraph, in_steps
+from hcedge.inputs.ocr.lines import Recogniser
+from hcedge.inputs.ocr.networks import INPUT, LINE_HEIGHT, OUTPUT, SCRIPT_LINE_HEIGHT, RunGraph, in_steps
+from hcedge.inputs.ocr.reading import read_frames
+from hcedge.inputs.ocr.recognition import PpOcrRecogniser
 from hcedge.inputs.ocr.stock import ScriptModel, StockNetworks
+from hcedge.inputs.ocr.tesseract import TesseractRecogniser, check_program
 
-# Raise this whenever a change in this package alters any caption: cached captions are keyed by it.
-_VERSION = 2
+# Raise this whenever a change in this package alters any caption: cached captions and a model's identity hold it.
+OCR_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -32,14 +36,23 @@ class CaptionReader:
             UnreadTextError: Most of the lettering cannot be read.
             InputError: There is more text than `limits` allows, or OCR is not installed.
         """
+        further: list[Recogniser] = [
+            PpOcrRecogniser(self.run, script.graph, SCRIPT_LINE_HEIGHT)
+            if script.engine == "pp-ocr"
+            else TesseractRecogniser(partial(self.tesseract_model, script))
+            for script in self.scripts
+        ]
         try:
-            with needs_extra("ocr,cpu", "reading text from an image"):
-                from hcedge.inputs.ocr.reading import read_frames, recognisers_for
-
-            return read_frames(frames, limits, self.run, recognisers_for(self.run, self.scripts, self.tesseract_model))
+            return read_frames(frames, limits, self.run, [PpOcrRecogniser(self.run, RECOGNISER, LINE_HEIGHT), *further])
         except MissingExtraError as error:
             remedy = f'Give its text, or "" if it has none: {error}'
             raise InputError("the meme has no caption", code="no_caption", remedy=remedy) from error
+
+
+def check_programs(settings: OcrSettings) -> None:
+    """Raise `InferenceError` if a bundle's scripts need Tesseract, and this machine lacks it."""
+    if any(script.engine == "tesseract" for script in settings.scripts):
+        check_program()
 
 
 def bundled_reader(backend: Backend, settings: OcrSettings, read_file: Callable[[str], bytes]) -> CaptionReader:
@@ -57,7 +70,7 @@ def full_precision_reader(threads: int | None, scripts: Sequence[ScriptModel] = 
 
 def reader_version(scripts: Sequence[ScriptModel] = ()) -> str:
     """Return a key that changes whenever the full-precision reader with these scripts could read differently."""
-    return ", ".join([str(_VERSION), *(hashlib.sha256(model.path.read_bytes()).hexdigest() for model in scripts)])
+    return ", ".join([str(OCR_VERSION), *(hashlib.sha256(model.path.read_bytes()).hexdigest() for model in scripts)])
 
 
 def _run_on(backend: Backend, graph: str, images: Sequence[Pixels]) -> list[Floats]:

@@ -7,20 +7,15 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from hcedge.arrays import Floats
-from hcedge.inputs.ocr.boxes import Box
 from hcedge.inputs.ocr.lines import Line, is_right_to_left
 from hcedge.inputs.ocr.networks import STEP, WIDEST_LINE, RunGraph
 from hcedge.inputs.ocr.page import Page
+from hcedge.inputs.ocr.quads import Quad
 
-# How much a line is stretched from its own proportions. The work grows with the width.
-_STRETCH, _CROWDED_STRETCH = 1.2, 1.6
-# CTC drops letters when they have under two steps each. Such a line is read again, wider, unless it came out well.
-_CROWDED_STEPS, _CROWDED_CONFIDENCE = 2.0, 0.95
-
+_STRETCH = 1.2  # How much a line is widened from its own proportions. The work grows with the width.
 _LONGEST_PIECE = 36  # heights
 _GAP_SEARCH = 4  # heights on each side of an even cut
 _GAP_HEIGHT = 24  # pixels
@@ -32,24 +27,12 @@ class PpOcrRecogniser:
     graph: str
     height: int
 
-    def __call__(self, page: Page, boxes: Sequence[Box]) -> list[Line]:
-        lines = self._read(page, boxes, _STRETCH)
-        crowded = [index for index, line in enumerate(lines) if self._is_crowded(line)]
-        for index, wider in zip(crowded, self._read(page, [boxes[i] for i in crowded], _CROWDED_STRETCH), strict=True):
-            lines[index] = max(lines[index], wider, key=lambda line: line.confidence * len(line.text))
-        return lines
-
-    def _read(self, page: Page, boxes: Sequence[Box], stretch: float) -> list[Line]:
-        crops = [np.maximum(page.cut(box, self._steps(box, stretch) * STEP, self.height), 1) for box in boxes]
+    def __call__(self, page: Page, boxes: Sequence[Quad]) -> list[Line]:
+        steps = np.clip([round(box.length * self.height * _STRETCH / STEP) for box in boxes], 2, WIDEST_LINE // STEP)
+        page.budget.spend(steps.sum())
+        crops = [page.cut(box, count * STEP, self.height) for box, count in zip(boxes, steps.tolist(), strict=True)]
         outputs = self.run(self.graph, crops) if crops else []
         return [Line(box, *decode(symbols)) for box, symbols in zip(boxes, outputs, strict=True)]
-
-    def _steps(self, box: Box, stretch: float) -> int:
-        return min(max(round(box.length * self.height * stretch / STEP), 2), WIDEST_LINE // STEP)
-
-    def _is_crowded(self, line: Line) -> bool:
-        steps = self._steps(line.box, _STRETCH)
-        return line.confidence < _CROWDED_CONFIDENCE and steps < _CROWDED_STEPS * len(line.text)
 
 
 def decode(symbols: Floats) -> tuple[str, float]:
@@ -75,7 +58,7 @@ def logical_order(text: str) -> str:
     return text
 
 
-def split_long(page: Page, box: Box) -> list[Box]:
+def split_long(page: Page, box: Quad) -> list[Quad]:
     """Cut a line that is too long for the recogniser into pieces, at the widest gaps near even lengths."""
     count = math.ceil(box.length / _LONGEST_PIECE)
     if count == 1:
@@ -85,6 +68,6 @@ def split_long(page: Page, box: Box) -> list[Box]:
     for even in np.arange(1, count) / count:
         around = page.cut(box.part(even - reach, even + reach), 2 * _GAP_SEARCH * _GAP_HEIGHT, _GAP_HEIGHT)
         ink = around[_GAP_HEIGHT // 6 : -_GAP_HEIGHT // 6].std(axis=0).sum(axis=1)
-        gap = cv2.blur(ink[None], (_GAP_HEIGHT // 4 + 1, 1)).argmin()
+        gap = np.convolve(ink - ink.max(), np.ones(_GAP_HEIGHT // 4 + 1), "same").argmin()
         cuts.append(even + reach * (2 * (gap + 0.5) / len(ink) - 1))
     return [box.part(start, end) for start, end in itertools.pairwise([*cuts, 1.0])]

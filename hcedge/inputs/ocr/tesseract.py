@@ -11,15 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hcedge.arrays import Pixels
 from hcedge.errors import InferenceError
-from hcedge.inputs.ocr.boxes import Box
 from hcedge.inputs.ocr.lines import Line
 from hcedge.inputs.ocr.page import Page
+from hcedge.inputs.ocr.patches import patches
+from hcedge.inputs.ocr.quads import Quad
 
 _HEIGHTS = (48, 64)  # Tesseract makes different mistakes at different sizes, and is less sure when it does.
 _BORDER = 12
@@ -33,10 +33,9 @@ _MID_GREY, _FAINTEST_INK = 128, 200
 _DIRECTION_MARKS = dict.fromkeys(map(ord, "\u200e\u200f"))
 
 
-def _program() -> str:
-    if program := shutil.which("tesseract"):
-        return program
-    raise InferenceError("this OCR script needs the program `tesseract`: run `apt install tesseract-ocr`")
+def check_program() -> None:
+    if not shutil.which("tesseract"):
+        raise InferenceError("OCR needs the program `tesseract`", remedy="Run `apt install tesseract-ocr`")
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class TesseractRecogniser:
         """Fail now if Tesseract is missing or cannot load the model."""
         self._words([np.full(_HEIGHTS, 255, np.uint8)], _FITTED)
 
-    def __call__(self, page: Page, boxes: Sequence[Box]) -> list[Line]:
+    def __call__(self, page: Page, boxes: Sequence[Quad]) -> list[Line]:
         """Tesseract expects dark ink on plain paper. Each line is prepared in several ways, and the best is kept."""
         lines = [Line(box, "", 0.0) for box in boxes]
         versions = [[image for height in _HEIGHTS for image in _ink_on_paper(page, box, height)] for box in boxes]
@@ -68,6 +67,7 @@ class TesseractRecogniser:
 
     def _words(self, images: Sequence[Pixels], mode: str) -> dict[int, list[tuple[str, float]]]:
         """For each image that has any, its words in logical order with their confidence. One process reads them all."""
+        check_program()
         first, *rest = map(Image.fromarray, images)
         first.save(pages := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
         with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
@@ -76,7 +76,7 @@ class TesseractRecogniser:
             options += ["-c", "tessedit_create_tsv=1", "-c", "tessedit_do_invert=0"]
             try:
                 table = subprocess.run(
-                    [_program(), "stdin", "stdout", *options],
+                    ["tesseract", "stdin", "stdout", *options],
                     input=pages.getvalue(),
                     capture_output=True,
                     check=True,
@@ -92,11 +92,11 @@ class TesseractRecogniser:
         return words
 
 
-def _ink_on_paper(page: Page, box: Box, height: int) -> list[Pixels]:
+def _ink_on_paper(page: Page, box: Quad, height: int) -> list[Pixels]:
     """The line with only its lightest pixels as ink, with only its darkest, and in plain grey."""
     box = box.grown(0, box.height * _VOWEL_ROOM)
     pixels = page.cut(box, max(round(box.length * height), 1), height)
-    grey = cv2.normalize(cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY), None, 0, 255, cv2.NORM_MINMAX)
+    grey = np.asarray(ImageOps.autocontrast(Image.fromarray(pixels[..., ::-1]).convert("L")))
     if np.median(grey[[0, -1]]) < grey.mean():
         grey = 255 - grey
     versions = [_extreme_ink(255 - pixels.min(axis=2)), _extreme_ink(pixels.max(axis=2)), grey]
@@ -109,13 +109,13 @@ def _extreme_ink(distance: Pixels) -> Pixels:
     Those are the picture behind outlined lettering, or a neighbouring line.
     """
     paper = ((distance - np.percentile(distance, 2)) * 255 / _INK_RANGE).clip(0, 255).astype(np.uint8)
-    _, patches = cv2.connectedComponents((paper < _FAINTEST_INK).view(np.uint8), connectivity=4)
-    paper[np.isin(patches, np.concatenate([patches[0], patches[-1], patches[:, 0], patches[:, -1]]))] = 255
+    x, y = patches(np.pad(paper < _FAINTEST_INK, 1, constant_values=True))[0].T  # The first one holds the border.
+    paper[(y - 1).clip(0, len(paper) - 1), (x - 1).clip(0, paper.shape[1] - 1)] = 255
     return np.asarray(paper)
 
 
 def _cropped(image: Pixels) -> Pixels:
     """Cut the paper down to a narrow margin around the ink, as in the lines that Tesseract was trained on."""
-    left, top, width, height = cv2.boundingRect((image < _MID_GREY).view(np.uint8))
-    margin = min(height // 8, _BORDER)
-    return image[max(top - margin, 0) : top + height + margin + 1, max(left - margin, 0) : left + width + margin + 1]
+    left, top, right, bottom = Image.fromarray(image < _MID_GREY).getbbox() or (0, 0, 1, 1)
+    margin = min((bottom - top) // 8, _BORDER)
+    return image[max(top - margin, 0) : bottom + margin + 1, max(left - margin, 0) : right + margin + 1]

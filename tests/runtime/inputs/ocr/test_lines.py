@@ -6,11 +6,11 @@ from sklearn.metrics import f1_score
 
 from hcedge.inputs.ocr import word_agreement
 from hcedge.inputs.ocr.agreement import words
-from hcedge.inputs.ocr.boxes import Box, reading_order
-from hcedge.inputs.ocr.lines import Line
+from hcedge.inputs.ocr.lines import LEGIBLE, Line
+from hcedge.inputs.ocr.quads import Quad, reading_order
 from hcedge.inputs.ocr.recognition import decode, logical_order
 
-WORD_BOXES = [Box.upright(x, y, 100, 40) for x, y in [(105, 38), (105, -3), (0, 36), (0, 0)]]
+WORD_BOXES = [Quad.upright(x, y, x + 100, y + 40) for x, y in [(105, 38), (105, -3), (0, 36), (0, 0)]]
 
 
 def test_word_boxes_are_read_along_their_line():
@@ -48,7 +48,7 @@ def test_right_to_left_text_comes_out_in_logical_order(seen, logical):
     ],
 )
 def test_a_legible_line_has_both_confidence_and_enough_characters(text, confidence, legible):
-    assert Line(Box.upright(0, 0, 400, 40), text, confidence).is_legible == legible
+    assert (Line(Quad.upright(0, 0, 400, 40), text, confidence).merit >= LEGIBLE) == legible
 
 
 def test_vowel_signs_stay_inside_their_word():

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from hcedge.bundle.ocr import DETECTOR, RECOGNISER
-from hcedge.errors import InputError, UnreadTextError
+from hcedge.errors import UnreadTextError
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import full_precision_reader
@@ -91,14 +91,11 @@ def test_a_watermark_in_another_script_is_no_reason_to_refuse(read):
         assert read(image) == text
 
 
-@pytest.mark.parametrize("size", [(2400, 200), (6000, 6000)])
-def test_dense_text_is_refused_before_it_is_recognised(read, calls, size):
+def test_dense_text_is_refused_before_it_is_recognised(read, calls):
     patch = lettered(((0, 0), "\n".join([" ".join(WORDS * 2)] * 10)), size=(600, 200), height=12, paper="black")
-    image = Image.fromarray(np.tile(patch, (size[1] // 200, size[0] // 600, 1)))
-    with pytest.raises(InputError, match="caption characters"):
-        read(image, caption_characters=2000)
-    assert set(calls) == {DETECTOR}
-    assert len(calls) < 30
+    with pytest.raises(UnreadTextError, match="more text"):
+        read(Image.fromarray(np.tile(patch, (20, 7, 1))))
+    assert calls == [DETECTOR]
 
 
 def test_a_line_that_stays_on_screen_is_recognised_once(read, calls):

@@ -1,4 +1,4 @@
-"""The boxes around lines of text, and the order in which a person reads them."""
+"""The boxes around lines of text, which may be tilted, and the order in which a person reads them."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ Points = NDArray[np.float64]  # [..., (x, y)], in pixels of the frame
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class Quad:
     """A parallelogram. `across` runs along the text from its top left corner `origin`, and `down` to its foot."""
 
     origin: Points
@@ -21,8 +21,8 @@ class Box:
     down: Points
 
     @classmethod
-    def upright(cls, left: float, top: float, width: float, height: float) -> "Box":
-        return cls(np.array([left, top], float), np.array([width, 0.0]), np.array([0.0, height]))
+    def upright(cls, left: float, top: float, right: float, bottom: float) -> "Quad":
+        return cls(np.array([left, top], float), np.array([right - left, 0.0]), np.array([0.0, bottom - top]))
 
     @property
     def width(self) -> float:
@@ -46,31 +46,27 @@ class Box:
         """The width in units of the height. Latin type has about two and a half characters in each."""
         return self.width / self.height
 
-    @property
-    def is_sideways(self) -> bool:
-        return bool(abs(self.across[1]) > abs(self.across[0]))
-
     @cached_property
     def corners(self) -> Points:
         right = self.origin + self.across
         return np.array([self.origin, right, right + self.down, self.origin + self.down])
 
-    def turned(self, quarters: int) -> "Box":
+    def turned(self, quarters: int) -> "Quad":
         """The same area, for text that is turned clockwise by so many quarter turns."""
         origin, right, _, foot = np.roll(self.corners, -quarters, axis=0)
-        return Box(origin, right - origin, foot - origin)
+        return Quad(origin, right - origin, foot - origin)
 
-    def part(self, start: float, end: float) -> "Box":
+    def part(self, start: float, end: float) -> "Quad":
         """The stretch between two shares of the width."""
-        return Box(self.origin + start * self.across, (end - start) * self.across, self.down)
+        return Quad(self.origin + start * self.across, (end - start) * self.across, self.down)
 
-    def grown(self, along: float, above: float) -> "Box":
+    def grown(self, along: float, above: float) -> "Quad":
         """With `along` pixels more at each end, and `above` pixels more at the top and at the foot."""
         across, down = self.across * along / self.width, self.down * above / self.height
-        return Box(self.origin - across - down, self.across + 2 * across, self.down + 2 * down)
+        return Quad(self.origin - across - down, self.across + 2 * across, self.down + 2 * down)
 
 
-def shares_inside(boxes: Sequence[Box], others: Sequence[Box]) -> NDArray[np.float64]:
+def shares_inside(boxes: Sequence[Quad], others: Sequence[Quad]) -> NDArray[np.float64]:
     """[boxes, others]: how much of each box lies in each other box, judged by their upright bounds."""
     ours, theirs = (np.array([box.corners for box in group]).reshape(-1, 4, 2) for group in (boxes, others))
     low, high = ours.min(axis=1)[:, None], ours.max(axis=1)[:, None]
@@ -78,7 +74,7 @@ def shares_inside(boxes: Sequence[Box], others: Sequence[Box]) -> NDArray[np.flo
     return np.asarray(common.prod(axis=2) / (high - low).prod(axis=2))
 
 
-def reading_order(boxes: Sequence[Box], *, right_to_left: bool = False) -> list[int]:
+def reading_order(boxes: Sequence[Quad], *, right_to_left: bool = False) -> list[int]:
     """Order the boxes by cutting the page at its widest gap, again and again (XY-cut).
 
     This keeps the text of one panel together, apart from that of the panel beside it. The page is first turned so
