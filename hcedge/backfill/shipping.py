@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from hcedge.backends.devices import Request, parse_device
 from hcedge.bundle.files import INDEX, File
+from hcedge.bundle.hub import local_path
 from hcedge.bundle.index import Bundle, Variant
 from hcedge.errors import DeviceError
 from hcedge.host.files import whole_file
@@ -88,11 +89,12 @@ def ship(
     """
     folder, index, kind = Path(bundle), Bundle.read(bundle), parse_device(device)[0]
     variant = Request(folder, index, precision, target).variants("cuda" if kind == "auto" else kind)[0]
+    listing = local_path(folder, INDEX)
     return Shipment(
         index,
         variant,
         kind,
-        Parcel.put(folder, File.describe(folder, folder / INDEX)),
+        Parcel.put(folder, File.describe(listing.parent, listing)),
         [Parcel.put(folder, file) for file in (*index.shared_files, *variant.files)],
         None if known is None else _put_snapshot(known),
     )

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from hcedge.bundle.hub import local_path
 from hcedge.errors import HcedgeError
 
 _Document = TypeVar("_Document", bound=msgspec.Struct)
@@ -24,7 +25,7 @@ def read_document(
 ) -> _Document:
     """Read a document of this format version or an earlier one. `upgrades` converts those, by their version."""
     try:
-        data = path.read_bytes()
+        data = local_path(path.parent, path.name, latest=True).read_bytes()
         found = msgspec.json.decode(data, type=_Versioned).format_version
         if found > version:
             raise error_type(f"{path} has format {found}, and this hcedge reads up to {version}: upgrade hcedge")

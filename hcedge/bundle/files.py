@@ -8,6 +8,7 @@ from typing import Annotated
 
 import msgspec
 
+from hcedge.bundle.hub import is_within, local_path
 from hcedge.errors import BundleError
 
 INDEX = "bundle.json"
@@ -31,10 +32,10 @@ class File(msgspec.Struct, frozen=True):
 
     def chunks(self, folder: Path) -> Iterator[bytes]:
         """Yield the file's bytes, and raise `BundleError` at the end if they do not have the checksum."""
-        path, digest = folder / self.path, hashlib.sha256()
+        path, digest = local_path(folder, self.path), hashlib.sha256()
         if not path.is_file():
             raise BundleError(f"{path} is missing: copy the whole bundle again")
-        if not path.resolve().is_relative_to(folder.resolve()):
+        if not is_within(path, path.parents[self.path.count("/")]):
             raise BundleError(f"{path} is a link out of the bundle: copy the bundle with its links resolved (cp -rL)")
         try:
             for chunk in _chunks(path) if path.stat().st_size == self.size else ():
@@ -53,7 +54,7 @@ class File(msgspec.Struct, frozen=True):
         """Check the file as it is now. It may change afterwards, so use `read` or `chunks` for anything that runs."""
         for _ in self.chunks(folder):
             pass
-        return folder / self.path
+        return local_path(folder, self.path)
 
 
 def verify_all(files: Iterable[File], folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from hcedge.bundle.hub import is_on_hub
 from hcedge.host.files import check_free, write_whole
 from hcedge.inputs.limits import Limits
 
@@ -21,6 +22,13 @@ if TYPE_CHECKING:
 Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
+
+class _BundleName(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return Path(value) if is_on_hub(value) else super().convert(value, param, ctx)
+
+
+BUNDLE = _BundleName(exists=True, path_type=Path)
 EXISTING = click.Path(exists=True, path_type=Path)
 NEW = click.Path(path_type=Path)
 FUSIONS = ("align", "cross", "cross_nd", "concat", "cmaf", "align_concat")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("bundle", type=options.EXISTING)
+@click.argument("bundle", type=options.BUNDLE)
 @click.argument("memes", type=options.NEW)
 @click.option("--text", help="The caption. MEMES is then one image.")
 @click.option("-o", "--output", type=options.NEW, help="Write the results to this file.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from hcedge.cli import options
+from hcedge.cli.info import info
 from hcedge.cli.predicting import predict
 from hcedge.cli.serving import serve
 
@@ -16,29 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("bundle", type=options.EXISTING, required=False)
-def info(bundle: Path | None) -> None:
-    """Show what this machine can run, and what a bundle holds."""
-    from hcedge import __version__
-    from hcedge.backends.survey import survey
-    from hcedge.bundle.index import Bundle
-    from hcedge.cli import reports
-    from hcedge.host.progress import log
-    from hcedge.inference.decisions import threshold_note
-
-    index = Bundle.read(bundle) if bundle else None
-    reports.print_sections([("hcedge", __version__), *((name, str(support)) for name, support in survey())])
-    if bundle and index:
-        click.echo()
-        reports.print_bundle(index)
-        if note := threshold_note(index.outputs, index.variants[0]):
-            log.warning(note)
-        index.verify(bundle)
-        click.echo("\nEvery file matches its checksum.")
-
-
-@click.command()
-@click.argument("bundle", type=options.EXISTING)
+@click.argument("bundle", type=options.BUNDLE)
 @click.option("--device", default="tensorrt", metavar="tensorrt[:N]", help="The GPU to build for.")
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto", help="Only this one.")
 @options.engine_options

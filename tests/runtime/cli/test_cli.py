@@ -116,3 +116,19 @@ def test_a_missing_extra_names_the_install_command(bundle, manifest, absent, com
     assert result.returncode == 2
     assert f'pip install ".[{extra}]"' in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_info_describes_a_model_folder_and_gives_json(cli, tiny):
+    assert "align fusion" in cli("info", tiny / "model").stdout
+    model, bundle = (json.loads(cli("info", tiny / name, "--json").stdout) for name in ("model", "bundle"))
+    assert model["model"]["fingerprint"] == bundle["bundle"]["model"]["fingerprint"]
+    assert (bundle["verified"], bundle["machine"]["cpu"]["ready"]) == (True, True)
+
+
+def test_quiet_works_before_the_command_and_after_it(cli, bundle, memes):
+    call = ["predict", bundle, memes[0].image, "--text", "tea"]
+    assert ["Running" in cli(*words).stderr for words in (call, ["-q", *call], [*call, "-q"])] == [True, False, False]
+
+
+def test_only_export_lists_the_options_for_upstream_checkpoints(cli):
+    assert ["--image-heads" in cli(name, "--help").stdout for name in ("predict", "export")] == [False, True]
