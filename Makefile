@@ -5,7 +5,7 @@ TINY := $(abspath $(VENV))/tiny
 MOST_MEGABYTES := 286 # These are du's mebibytes, so the limit is 300 MB.
 RACE_VENV ?= .venv-race
 GPU_VENV ?= .venv-gpu
-# A Jetson has no onnxruntime-gpu wheel and no room to export, so there the tests take a bundle (docs/jetson.md).
+# A Jetson has no onnxruntime-gpu wheel and no room to export, so there the tests take a bundle (docs/gpu.md).
 ifneq ($(wildcard /etc/nv_tegra_release),)
 GPU_EXTRAS ?= tensorrt
 endif
@@ -45,16 +45,22 @@ test-install: tiny
 	du -sm $(VENV)/light | awk '{ print $$1 " MB installed"; exit $$1 > $(MOST_MEGABYTES) }'
 	cd $(TINY) && $(abspath $(VENV))/light/bin/hcedge parity bundle data/test.jsonl --reference reference.jsonl
 
-# Runs Python with these arguments in an environment of its own, if there is an NVIDIA GPU.
+# Runs Python with these arguments if there is an NVIDIA GPU. Only the first run installs, and so needs a network.
+# Set GPU_PYTHON to use an environment that is ready instead.
+GPU_PYTHON ?= $(GPU_VENV)/bin/python
+GPU_INSTALLED := $(GPU_VENV)/.installed-$(GPU_EXTRAS)
 on_gpu = @if nvidia-smi -L >/dev/null 2>&1 || test -e /etc/nv_tegra_release; then \
-		$(PYTHON) -m venv --system-site-packages $(GPU_VENV) && \
-		$(GPU_VENV)/bin/pip install -q --upgrade pip && \
-		$(GPU_VENV)/bin/pip install -e ".[$(GPU_EXTRAS)]" pytest hypothesis && \
-		$(GPU_VENV)/bin/python $(1); \
+		$(if $(filter file,$(origin GPU_PYTHON)),$(MAKE) -s $(GPU_INSTALLED) &&) $(GPU_PYTHON) $(1); \
 	else echo "Skipped: this machine has no NVIDIA GPU (nvidia-smi lists none, and it is no Jetson)."; fi
 
+$(GPU_INSTALLED): pyproject.toml
+	$(PYTHON) -m venv --system-site-packages $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install -q --upgrade pip
+	$(GPU_VENV)/bin/pip install -e ".[$(GPU_EXTRAS)]" pytest hypothesis
+	touch $@
+
 test-gpu:
-	$(call on_gpu,-m pytest tests/gpu -m gpu -s -rs)
+	$(call on_gpu,-m pytest tests/gpu -m gpu -q --tb=no -rN)
 
 race-gpu:
 	$(call on_gpu,-m benchmarks.race_gpu $(ARGS))

@@ -227,7 +227,7 @@ threshold = click.option(
     "--threshold",
     metavar="X|TARGET",
     help="Flag from this score on, or choose the score on labelled memes for a target: "
-    "f1, precision=X, recall=X, fpr=X or flag_rate=X.",
+    "f1, precision=X, recall=X, fpr=X or flag_rate=X. precision and flag_rate need --prevalence.",
 )
 long_captions = click.option(
     "--long-captions",

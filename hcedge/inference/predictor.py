@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from hcedge.backends import CLOSED, Backend
 from hcedge.bundle.settings import Output
 from hcedge.host.forks import PerProcess
-from hcedge.inference.decisions import Decider, identity
+from hcedge.inference.decisions import Decider, identity, with_threshold
 from hcedge.inference.memes import Pair as Pair
 from hcedge.inference.memes import Upload, detach, sample_pairs
 from hcedge.inference.prediction import Prediction, unless_failed
@@ -38,13 +38,16 @@ class Predictor:
         outputs: Sequence[Output],
         fingerprint: str = "",
         known: "KnownMemes | None" = None,
+        trained_on: str = "",
     ) -> None:
         self.variant = variant
         self.preprocessor = preprocessor
         self.outputs = tuple(outputs)
         self.identity = identity(fingerprint, variant, outputs, preprocessor.settings)
         self.decider = Decider(outputs, self.identity, known)
-        self._backend, self._closed = backend, False
+        self.trained_on = trained_on
+        """The short hashes of the training images, between spaces. A classifier's are in its bundle."""
+        self._backend, self._fingerprint, self._known, self._closed = backend, fingerprint, known, False
         this = weakref.proxy(self)
         self._stages = PerProcess(lambda: Stages(this.preprocessor, backend, this.decider))
 
@@ -112,6 +115,11 @@ class Predictor:
         finally:
             for future, _ in window:
                 future.cancel()
+
+    def with_threshold(self, threshold: float) -> "Predictor":
+        """Return a predictor with another threshold. It shares this one's backend, so close only this one."""
+        outputs = with_threshold(self.outputs, threshold)
+        return Predictor(self.variant, self.preprocessor, self.backend, outputs, self._fingerprint, self._known)
 
     def warm_up(self) -> None:
         """Load and start whatever the first calls would otherwise wait for."""

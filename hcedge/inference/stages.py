@@ -86,16 +86,17 @@ class Stages:
         cores, gpu_batch = Lanes(backend.workers), backend.max_batch
         this = weakref.proxy(self)  # A cycle would keep a dropped classifier's weights until a garbage collection.
 
-        def stage(work: Callable[..., None], cpu_batch: int, enough: int) -> Stage[Any]:
+        def tower(work: Callable[..., None], cpu_batch: int) -> Stage[_Part]:
             if gpu_batch:
                 return Stage(partial(work, this), Lanes(_DEVICE_LANES), gpu_batch)
-            return Stage(partial(work, this), cores, cpu_batch, enough)
+            return Stage(partial(work, this), cores, cpu_batch, enough=cpu_batch)
 
-        pictures = backend.signatures["image"].cpu_run_size
         self._preparing = Stage(partial(Stages._prepare, this), cores, min(gpu_batch or 1, _MEMES_PER_DECODER_CALL))
-        self._text = stage(Stages._encode_windows, BATCH_SIZE, BATCH_SIZE)
-        self._image = stage(Stages._encode_pictures, pictures, pictures)
-        self._deciding = stage(Stages._decide, _MEMES_PER_HEAD_RUN, 1)
+        self._text = tower(Stages._encode_windows, BATCH_SIZE)
+        self._image = tower(Stages._encode_pictures, backend.signatures["image"].cpu_run_size)
+        # Looking up known memes can be slow, so beside a GPU it gets a lane for each core.
+        deciding = Lanes(max(backend.workers, _DEVICE_LANES)) if gpu_batch else cores
+        self._deciding = Stage(partial(Stages._decide, this), deciding, _MEMES_PER_HEAD_RUN)
         self._queue = Queue([self._preparing, self._text, self._image, self._deciding])
         self._decoders = Decoders(preprocessor, backend) if gpu_batch and CAN_START else None
         self._lock = threading.Lock()

@@ -14,6 +14,7 @@ from hcedge.bundle.signatures import head_signature, image_signature, text_signa
 from hcedge.errors import DeviceError
 from hcedge.host.machine import cpu_name
 from hcedge.host.progress import log
+from hcedge.inference.decisions import with_threshold
 from hcedge.inference.predictor import Predictor
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.preprocessing import Preprocessor
@@ -22,6 +23,7 @@ from hcedge_export.model.head import Head
 from hcedge_export.model.scripts import find_scripts
 
 _BATCH = 16
+_SHORT_HASH = 10  # With 100,000 training images, one other meme in ten million is taken for one of them.
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,18 @@ class Model:
         """A hash of the weights."""
         return hash_weights(self.head.state_dict(), self.backbone.fingerprint.encode())
 
+    @property
+    def short_hashes(self) -> str:
+        """The training images, in the form that a bundle and a predictor keep them."""
+        return " ".join(sorted(image[:_SHORT_HASH] for image in self.trained_on))
+
     def adjusted(
         self, threshold: float | None = None, long_captions: LongCaptions | None = None, find_views: bool | None = None
     ) -> "Model":
         """The same weights with other serving settings. A setting of None stays as it is."""
         model = self
         if threshold is not None:
-            outputs = (output if output.auxiliary else Output(output.name, threshold) for output in self.outputs)
-            model = replace(model, outputs=tuple(outputs))
+            model = replace(model, outputs=with_threshold(self.outputs, threshold))
         settings = {"long_captions": long_captions, "find_views": find_views}
         if changes := {name: value for name, value in settings.items() if value is not None}:
             model = replace(model, preprocessing=msgspec.structs.replace(self.preprocessing, **changes))
@@ -67,7 +73,8 @@ class Model:
             torch.set_num_threads(threads)
         backend = TorchBackend(self.backbone, self.head, best_device(device))
         log.info("Running pytorch-reference on %s", backend.hardware)
-        return Predictor("pytorch-reference", self.preprocessor(limits), backend, self.outputs, self.fingerprint)
+        preprocessor, seen = self.preprocessor(limits), self.short_hashes
+        return Predictor("pytorch-reference", preprocessor, backend, self.outputs, self.fingerprint, trained_on=seen)
 
 
 def default_preprocessing(
