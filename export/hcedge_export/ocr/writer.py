@@ -1,5 +1,6 @@
 """Writing a PP-OCR network as a graph that keeps to `hcedge.inputs.ocr.networks`, in float."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, TypeGuard
 
@@ -8,11 +9,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from hcedge.inputs.ocr.stock import PIXEL_MIDDLE
-from hcedge_export.graphs.dialects import Dialect
+from hcedge_export.graphs.dialects import CpuDialect, Dialect
 from hcedge_export.ocr.source import Step, attributes, constant, operand, steps
 
 TO_CHANNELS_FIRST, TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 _MASKED_LOGIT = -1000.0
+_TO_THE_END = 2**31 - 1
 
 
 class FloatWriter:
@@ -57,9 +59,28 @@ class FloatWriter:
             )
         elif is_spatial_mean(first):
             self.values[step.output] = self.graph.op("GlobalAveragePool", self.get(step.input))
+        elif not isinstance(self.graph, CpuDialect) and (rewritten := self._for_cuda(first)) is not None:
+            self.values[step.output] = rewritten
         else:
             for node in step.nodes:
                 self.copy(node, (self.get(value) if _is_given(value) else None for value in node.inputs))
+
+    def _for_cuda(self, node: ir.Node) -> ir.Value | None:
+        """Write a Resize or an AveragePool with other operators, or return None for any other node.
+
+        JetPack 6 has ONNX Runtime 1.23, whose CUDA provider would send these two to the CPU at opset 19.
+        """
+        op = self.graph.op
+        if factor := _repetitions(node):
+            return op("DepthToSpace", op("Tile", self.get(operand(node, 0)), [1, factor**2, 1, 1]), blocksize=factor)
+        if cell := _pooled_cell(node):
+            x, total = self.get(operand(node, 0)), None
+            for place in np.ndindex(*cell):  # Each slice takes one place of every whole cell.
+                ends = [start - size + 1 or _TO_THE_END for start, size in zip(place, cell, strict=True)]
+                part = op("Slice", x, list(place), ends, [2, 3], cell)
+                total = part if total is None else op("Add", total, part)
+            return op("Mul", total, 1 / math.prod(cell))
+        return None
 
     def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None]) -> None:
         results = self.graph.ops(node.op_type, *inputs, outputs=len(node.outputs), **attributes(node))
@@ -112,7 +133,28 @@ def _is_given(value: ir.Value | None) -> TypeGuard[ir.Value]:
     return value is not None and (tensor is None or tensor.size > 0 or tensor.dtype != ir.DataType.FLOAT)
 
 
+def _repetitions(node: ir.Node) -> int | None:
+    """If the node is a Resize that only repeats each pixel, return how often along each side."""
+    kind = [node.attributes.get_string(name) for name in ("mode", "coordinate_transformation_mode", "nearest_mode")]
+    if node.op_type != "Resize" or kind != ["nearest", "asymmetric", "floor"]:
+        return None
+    *_, factor = scales = constant(node, 2).tolist()
+    return int(factor) if scales == [1, 1, int(factor), int(factor)] else None
+
+
+def _pooled_cell(node: ir.Node) -> list[int] | None:
+    """If the node is an AveragePool over cells that lie edge to edge with no padding, return a cell's size."""
+    given, cell = node.attributes, list(node.attributes.get_ints("kernel_shape", []))
+    padded = any(given.get_ints("pads", [])) or given.get_int("ceil_mode") or "SAME" in given.get_string("auto_pad", "")
+    return (
+        cell if node.op_type == "AveragePool" and list(given.get_ints("strides", [])) == cell and not padded else None
+    )
+
+
 def is_spatial_mean(node: ir.Node) -> bool:
+    """PP-OCR's networks spell the mean over a whole feature map in two ways."""
+    if node.op_type == "GlobalAveragePool":
+        return True
     axes = operand(node, 1).const_value if node.op_type == "ReduceMean" and len(node.inputs) > 1 else None
     return axes is not None and axes.numpy().tolist() == [2, 3] and node.attributes.get_int("keepdims", 1) == 1
 
