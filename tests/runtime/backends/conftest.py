@@ -1,5 +1,4 @@
 import gc
-import importlib.machinery
 import sys
 
 import pytest
@@ -8,6 +7,7 @@ from hcedge import Classifier
 from hcedge.backends.trt import library
 from hcedge.bundle.index import Bundle
 from tests.standins import cuda_provider, tensorrt, tensorrt_rtx
+from tests.standins.machine import install
 
 
 @pytest.fixture(scope="session")
@@ -31,12 +31,6 @@ def world(monkeypatch, tmp_path, tokenizer):
     if world.driver._alive() or world.objects:
         gc.collect()
     assert (world.driver._alive(), len(world.objects)) == (0, 0), "something on the GPU was never freed"
-
-
-def install(monkeypatch, name, standin):
-    monkeypatch.setattr(standin, "__spec__", importlib.machinery.ModuleSpec(name, None))
-    monkeypatch.setattr(standin, "__name__", name)
-    monkeypatch.setitem(sys.modules, name, standin)
 
 
 @pytest.fixture
