@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hcedge.backends.gpu.backend import STARTING, GpuBackend, with_fitting_batch
-from hcedge.backends.gpu.driver import OUT_OF_MEMORY, Gpu, UnusableGpuError
+from hcedge.backends.gpu.driver import OUT_OF_MEMORY, SMALL_BATCH, Gpu, UnusableGpuError
 from hcedge.backends.gpu.runner import Launch, Program, Shapes
 from hcedge.backends.ort import ENGINE, REMOVE_BOTH_WHEELS, open_session
 from hcedge.backends.request import Request
@@ -31,8 +31,13 @@ _LAST_CUDA_12_INSTALL = 'run `pip install "onnxruntime-gpu[cuda,cudnn]<1.27" "cu
 # Earlier releases reuse host memory that a captured Concat, Split or MatMul reads again at every replay, so one shape's
 # CUDA graph is spoilt by the next shape (microsoft/onnxruntime pull request 32121).
 _FIRST_SAFE_CAPTURE = (1, 32)
-# A convolution keeps its cuDNN plan for one shape only, so the CUDA graphs of other shapes would outlive their plans.
-_CONVOLUTION = b"\x22\x04Conv"  # A node's operator name, as protobuf writes it.
+_INSTALL_LIBRARIES = 'For CUDA and cuDNN, run `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+_ONE_CONVOLUTION = Path(__file__).with_name("gpu") / "convolution.onnx"  # It computes y = Conv(x, w).
+# As protobuf writes them, these are a node's operator name and the attribute of a Cast to FP16.
+_CONVOLUTION, _CAST_TO_HALF = b"\x22\x04Conv", b"\x0a\x02to\x18\x0a"
+# Only a run that waits for its stream frees the pinned buffers of the runs before it, a few hundred bytes each. That
+# wait spins, so most runs leave it to the runner's event. A CUDA graph's replay takes no such buffers.
+_RUNS_BETWEEN_WAITS = 64
 _WARNING, _ERROR = 2, 3  # ONNX Runtime's log levels.
 _OPTIONS = {
     "use_tf32": 0,  # What the graph keeps in FP32 must be FP32.
@@ -50,12 +55,15 @@ def require_cuda(index: int) -> Gpu:
     gpu = Gpu(index)
     if built_for := getattr(onnxruntime, "cuda_version", None):
         gpu.require_driver(ENGINE, int(built_for.partition(".")[0]), _LAST_CUDA_12_INSTALL)
-    from onnxruntime.datasets import get_example
-
     with redirect_stdout(sys.stderr):  # It prints what it cannot find, and stdout is for results.
         onnxruntime.preload_dlls()
-    with STARTING:  # The GPU wheel lists CUDA even where it cannot start, so only a real session tells.
-        _session(Path(get_example("sigmoid.onnx")), gpu, {})
+    # The GPU wheel lists CUDA even where it cannot start, and from 1.28 it misses cuDNN only when an operator needs it.
+    with STARTING:
+        inputs = {"x": np.ones((1, 8, 16, 16), np.float32), "w": np.ones((8, 8, 3, 3), np.float32)}
+        session = _session(_ONE_CONVOLUTION, gpu, {})
+        with _device_errors("run a convolution"):
+            session.run(None, inputs)
+        del session  # Freeing it waits for the whole GPU too.
     return gpu
 
 
@@ -70,7 +78,7 @@ def open_cuda(request: Request, variant: Variant, index: int) -> GpuBackend:
 
     def open_form(fused: bool, capture: bool, max_batch: int) -> GpuBackend:
         programs = {
-            name: partial(CudaProgram, graph.open(request.folder, fused=fused), capture)
+            name: partial(CudaProgram, graph.open(request.folder, fused=fused), capture, max_batch > SMALL_BATCH)
             for name, graph in variant.graphs.items()
         }
         return GpuBackend(request, variant, gpu, PROVIDER, programs, max_batch)
@@ -90,47 +98,58 @@ def open_cuda(request: Request, variant: Variant, index: int) -> GpuBackend:
 
 
 class CudaProgram(Program):
-    """ONNX Runtime keeps its CUDA graphs by thread, and would capture them again for every new caller."""
+    """ONNX Runtime keeps its CUDA graphs by thread, and would capture them again for every new caller.
+
+    A convolution keeps its cuDNN plan for the last shape only. So a graph with convolutions is never captured, and if
+    the GPU `has_room`, each of its shapes gets a session of its own, which plans once.
+    """
 
     needs_own_thread = True
 
-    def __init__(self, graph: GraphFile, capture: bool, gpu: Gpu, stream: Any) -> None:
-        self._name, self._signature, self._index = graph.source.name, graph.signature, gpu.index
-        self._graph_ids = itertools.count(1)
-        options: dict[str, object] = {"user_compute_stream": int(stream)}
-        path = graph.path
-        self._session: Any = None
-        if capture and _CONVOLUTION not in path.read_bytes():
+    def __init__(self, graph: GraphFile, capture: bool, has_room: bool, gpu: Gpu, stream: Any) -> None:
+        self._graph, self._gpu, self._name = graph, gpu, graph.source.name
+        self._options: dict[str, object] = {"user_compute_stream": int(stream)}
+        self._sessions: list[Any] = []  # For each shape. A launch holds none itself, so `close` frees them all.
+        self._shared_session: Any = None
+        self._captures = False
+        if _CONVOLUTION in (onnx := graph.path.read_bytes()):
+            # Without TF32, cuDNN gets no tensor cores for FP16 either. TF32 is as exact as FP16, with FP32's range.
+            self._options |= {"use_tf32": int(_CAST_TO_HALF in onnx), "arena_extend_strategy": "kSameAsRequested"}
+            if has_room:
+                return
+        elif capture:
             try:
-                self._session = _session(path, gpu, options | {"enable_cuda_graph": 1})
+                self._shared_session = _session(graph.path, gpu, self._options | {"enable_cuda_graph": 1})
+                self._captures = True
             except OutOfMemoryError:
                 raise
             except DeviceError as error:  # It refuses a graph that has an operator for the CPU only.
                 log.warning("%s runs without a CUDA graph, which adds latency: %s", self._name, error)
-        self._session = self._session or _session(path, gpu, options)
+        self._shared_session = self._shared_session or _session(graph.path, gpu, self._options)
 
     def prepare(self, shapes: Shapes, addresses: Mapping[str, int]) -> Launch:
-        """The first launch captures the shape's CUDA graph, and later launches replay it."""
+        """With CUDA graphs, the first launch captures the shape's graph, and later launches replay it."""
+        signature, index = self._graph.signature, len(self._sessions)
+        self._sessions.append(self._shared_session or _session(self._graph.path, self._gpu, self._options))
         with _device_errors(f"bind the tensors of {self._name}"):
-            binding = self._session.io_binding()
-            for bind, tensors in (
-                (binding.bind_input, self._signature.inputs),
-                (binding.bind_output, self._signature.outputs),
-            ):
+            binding = self._sessions[index].io_binding()
+            for bind, tensors in ((binding.bind_input, signature.inputs), (binding.bind_output, signature.outputs)):
                 for name, tensor in tensors.items():
-                    bind(name, "cuda", self._index, np.dtype(tensor.dtype).type, shapes[name], addresses[name])
-        options = onnxruntime.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")  # The runner waits for an event.
+                    bind(name, "cuda", self._gpu.index, np.dtype(tensor.dtype).type, shapes[name], addresses[name])
+        queued, waiting, runs = onnxruntime.RunOptions(), onnxruntime.RunOptions(), itertools.count(1)
+        queued.add_run_config_entry("gpu_graph_id", str(index + 1))
+        queued.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
         def launch() -> None:
+            waits = not self._captures and next(runs) % _RUNS_BETWEEN_WAITS == 0
             with _device_errors(f"run {self._name}"):
-                self._session.run_with_iobinding(binding, options)
+                self._sessions[index].run_with_iobinding(binding, waiting if waits else queued)
 
         return launch
 
     def close(self) -> None:
-        self._session = None
+        self._sessions.clear()
+        self._shared_session = None
 
 
 def _session(graph: Path, gpu: Gpu, options: Mapping[str, object]) -> Any:
@@ -147,18 +166,20 @@ def _session(graph: Path, gpu: Gpu, options: Mapping[str, object]) -> Any:
     if _CUDA not in session.get_providers():
         raise UnusableGpuError(
             f"{ENGINE} could not start its CUDA provider, and would run on the CPU. Its own message above names what "
-            'is missing. For CUDA and cuDNN, run `pip install "onnxruntime-gpu[cuda,cudnn]"`'
+            f"is missing. {_INSTALL_LIBRARIES}"
         )
     return session
 
 
 @contextmanager
 def _device_errors(step: str) -> Iterator[None]:
-    """ONNX Runtime's errors share no base class, and only their text tells that memory ran out."""
+    """ONNX Runtime's errors share no base class, and only their text tells what is lacking."""
     try:
         yield
     except Exception as error:
         message = f"the CUDA provider cannot {step}: {error}"
         if re.search("failed to allocate|out of memory|ALLOC_FAILED", str(error), re.IGNORECASE):
             raise OutOfMemoryError(f"{message}. {OUT_OF_MEMORY}") from error
+        if "cuDNN is unavailable" in str(error):
+            raise UnusableGpuError(f"{message}. {_INSTALL_LIBRARIES}") from error
         raise DeviceError(message) from error

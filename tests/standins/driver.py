@@ -46,6 +46,7 @@ class CUstream_flags(enum.IntEnum):
 
 
 class CUevent_flags(enum.IntEnum):
+    CU_EVENT_BLOCKING_SYNC = 1
     CU_EVENT_DISABLE_TIMING = 2
 
 
@@ -108,7 +109,7 @@ class Driver(types.ModuleType):
         self._events, self._lock, self._capturing_globally = {}, threading.RLock(), False
         self._handles = itertools.count(1 << 32, 1 << 32)
         self._device, self._pinned, self._streams, self._graphs = {}, {}, {}, {}
-        self._thread, self._retained = threading.local(), 0
+        self._thread, self._retained, self._blocking = threading.local(), 0, set()
 
     def _alive(self):
         return sum(map(len, (self._device, self._pinned, self._streams, self._graphs, self._events))) + self._retained
@@ -259,6 +260,8 @@ class Driver(types.ModuleType):
     @_api(results=1)
     def cuEventCreate(self, Flags):
         self._events[handle := next(self._handles)] = ()
+        if Flags & CUevent_flags.CU_EVENT_BLOCKING_SYNC:
+            self._blocking.add(handle)
         return handle
 
     @_api()
@@ -280,6 +283,7 @@ class Driver(types.ModuleType):
     @_api()
     def cuEventSynchronize(self, hEvent):
         self._require_free_to_wait()
+        require(hEvent in self._blocking, "waiting for an event without CU_EVENT_BLOCKING_SYNC spins on a core")
         stream, count = self._events[hEvent]
         stream.run_to(count)
 

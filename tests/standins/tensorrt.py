@@ -217,8 +217,12 @@ class IExecutionContext:
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         require(not self._shapes and stream_handle in _world.driver._streams, "a profile is chosen before the shapes")
+        if _fails("profile", self._engine()._runtime()._logger) or profile_index >= len(
+            self._engine()._plan["profiles"]
+        ):
+            raise RuntimeError("Error in set optimization profile async.")
         self._profile = profile_index
-        return profile_index < len(self._engine()._plan["profiles"])
+        return True
 
     def set_device_memory(self, memory, size):
         require(memory % 256 == 0 and size >= _SCRATCH, "scratch memory must be aligned and large enough")

@@ -104,7 +104,9 @@ class Gpu:
         return self._own(self._call("cuStreamCreate", flags), "cuStreamDestroy")
 
     def event(self) -> Any:
-        flags = self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        """Return an event whose waiter sleeps. By default it would spin, and take a core from the decoders."""
+        kinds = self._driver.CUevent_flags
+        flags = kinds.CU_EVENT_DISABLE_TIMING.value | kinds.CU_EVENT_BLOCKING_SYNC.value
         return self._own(self._call("cuEventCreate", flags), "cuEventDestroy")
 
     def upload(self, address: int, pinned: NDArray[Any], stream: Any) -> None:

@@ -56,6 +56,8 @@ class _Run:
     queued: "Future[None]" = field(default_factory=Future)
     """Done when all of the run's work is on the compute stream."""
     result: "Future[Batch]" = field(default_factory=Future)
+    finishing: threading.Lock = field(default_factory=threading.Lock)
+    """Whoever waits for this run holds only this lock, so that others can go on starting batches."""
 
 
 @dataclass
@@ -105,7 +107,7 @@ class Runner:
                 raise ValueError(CLOSED)
             self._slots.rotate()
             slot, run = self._slots[0], _Run(batch.shapes, self._signature.output_shapes(batch.shapes))
-            self._finish(slot)
+            self._finish(slot, slot.run)
             batch.write(slot.arrays(run.inputs))
             if self._program.needs_own_thread:
                 self._waiting.put((slot, run))
@@ -114,9 +116,7 @@ class Runner:
             slot.run = run
 
         def wait() -> Batch:
-            with self._lock:
-                if slot.run is run:
-                    self._finish(slot)
+            self._finish(slot, run)
             return run.result.result()
 
         return wait
@@ -124,8 +124,9 @@ class Runner:
     def close(self) -> None:
         """Runs that were started still give their outputs."""
         with self._lock:
-            while self._slots:
-                self._finish(self._slots.pop())
+            for slot in self._slots:
+                self._finish(slot, slot.run)
+            self._slots.clear()
             if self._thread.is_alive():
                 self._waiting.put(None)
                 self._thread.join()
@@ -166,18 +167,20 @@ class Runner:
             gpu.download(pinned, self._addresses[name], self._compute)
         gpu.record(slot.downloaded, self._compute)
 
-    def _finish(self, slot: _Slot) -> None:
-        """Free a slot. Its run keeps the outputs or the error for whoever started it."""
-        if (run := slot.run) is None:
+    def _finish(self, slot: _Slot, run: _Run | None) -> None:
+        """Free the slot of a run, which keeps the outputs or the error for whoever started it."""
+        if run is None:
             return
-        if (error := run.queued.exception()) is None:
-            try:
-                with self._gpu.current():
-                    self._gpu.wait_for(slot.downloaded)
-            except DeviceError as failure:
-                error = failure
-        slot.run = None
-        if error:
-            run.result.set_exception(error)
-        else:
-            run.result.set_result({name: pinned.copy() for name, pinned in slot.arrays(run.outputs).items()})
+        with run.finishing:
+            if run.result.done():
+                return
+            if (error := run.queued.exception()) is None:
+                try:
+                    with self._gpu.current():
+                        self._gpu.wait_for(slot.downloaded)
+                except DeviceError as failure:
+                    error = failure
+            if error:
+                run.result.set_exception(error)
+            else:
+                run.result.set_result({name: pinned.copy() for name, pinned in slot.arrays(run.outputs).items()})

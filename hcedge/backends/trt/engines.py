@@ -86,8 +86,7 @@ class Engine:
         log.warning(
             "Building a %s engine for %s, which can take minutes. %s", self.library.name, self.graph.source, cause
         )
-        path = self.graph.path
-        plan = bytes(self.library.build(path, self.profiles, self.workspace_megabytes, self.gpu))
+        plan = bytes(self.library.build(self.graph.path, self.profiles, self.workspace_megabytes, self.gpu))
         write_whole(self.path, plan)
         record = _Record(self.built_for, hashlib.sha256(plan).hexdigest())
         write_whole(self.path.with_suffix(".json"), msgspec.json.encode(record))

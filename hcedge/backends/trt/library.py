@@ -3,7 +3,8 @@
 import importlib
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -82,12 +83,18 @@ class Library:
         return self.portable and gpu.capability != _TURING
 
     def create(self, kind: str) -> Any:
-        """Return a `Builder` or a `Runtime`. If CUDA cannot start, the bindings raise a bare TypeError."""
+        """Return a `Builder` or a `Runtime`."""
+        with self.raising("start"):
+            return getattr(self.trt, kind)(self.logger)
+
+    @contextmanager
+    def raising(self, step: str) -> Iterator[None]:
+        """Give the logger's reason for a call that the bindings fail with a bare error, and not with None or False."""
         try:
-            made = getattr(self.trt, kind)(self.logger)
-        except TypeError:
-            made = None
-        return self.checked(made, "start")
+            yield
+        except (RuntimeError, TypeError, ValueError) as error:
+            self._errors.append(str(error))
+            self.checked(None, step)
 
     def checked(self, result: Any, step: str) -> Any:
         """Raise if a call failed. TensorRT fails by returning None or False, and tells its logger why."""
@@ -115,7 +122,8 @@ class Library:
         for profile in profiles:
             shapes = builder.create_optimization_profile()
             for name, (smallest, tuned, largest) in profile.items():
-                shapes.set_shape(name, smallest, tuned, largest)
+                with self.raising(f"take the shapes of {name}"):
+                    shapes.set_shape(name, smallest, tuned, largest)
             self.checked(config.add_optimization_profile(shapes) >= 0, f"take the shapes {dict(profile)}")
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_megabytes << 20)
         config.clear_flag(trt.BuilderFlag.TF32)  # What the graph keeps in FP32 must be FP32.

@@ -41,7 +41,8 @@ class TensorRtProgram(Program):
         self._contexts.append(checked(self._engine.create_execution_context(self._settings), "create a context"))
         inputs = list(self._profiles[0])
         if profile := sum(shapes[inputs[0]][0] > profile[inputs[0]][-1][0] for profile in self._profiles):
-            checked(self._contexts[index].set_optimization_profile_async(profile, stream), "choose a profile")
+            with self._library.raising("choose a profile"):
+                self._contexts[index].set_optimization_profile_async(profile, stream)
         self._contexts[index].set_device_memory(self._scratch, self._scratch_size)
         for name in inputs:
             checked(self._contexts[index].set_input_shape(name, shapes[name]), f"give {name} the shape {shapes[name]}")

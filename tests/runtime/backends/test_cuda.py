@@ -10,9 +10,12 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from hcedge import Classifier, DeviceError
+from hcedge import Classifier, DeviceError, EngineOptions
+from hcedge.backends.batching import run_rows
+from hcedge.backends.survey import best_device
 from hcedge.bundle.documents import write_document
 from hcedge.bundle.files import File
+from hcedge.bundle.graphs import Axis, Graph, Signature, Tensor
 from hcedge.bundle.index import Bundle
 from tests.standins.cuda_provider import CUDA
 
@@ -87,6 +90,62 @@ def test_releases_whose_cuda_graphs_spoil_each_other_run_without_them(provider, 
     monkeypatch.setattr(onnxruntime, "__version__", "1.23.2")
     with Classifier(fused_bundle) as classifier:
         assert running(provider, classifier, memes) == {"image.cuda": False, "text.cuda": False, "head": False}
+
+
+@pytest.mark.parametrize(("version", "waits"), [("1.23.2", 3), ("1.32.0", 0)])
+def test_pinned_memory_stays_bounded_and_few_runs_wait(provider, world, bundle, monkeypatch, version, waits):
+    monkeypatch.setattr(onnxruntime, "__version__", version)
+    with Classifier(bundle, engine_options=EngineOptions(1)) as classifier:
+        for _ in range(200):
+            run_rows(classifier.backend, "text", {"token_ids": np.ones((1, 2), np.int32), "lengths": [2]})
+        assert max(session.pinned_buffers for session in world.objects) < 64
+    assert len(provider.waits) == waits
+
+
+def add_convolution(folder, dtype):
+    """Give nvidia-fp16 a further graph with three widths, which doubles its input with a convolution."""
+    onnx, index = pytest.importorskip("onnx"), Bundle.read(folder)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 19]> doubling (float[n, 1, 1, w] x) => (float[n, 1, 1, w] y) {{
+            weight = Constant<value = float[1, 1, 1, 1] {{2}}>()
+            typed_weight = Cast<to = {getattr(onnx.TensorProto, dtype)}>(weight)
+            typed = CastLike(x, typed_weight)
+            doubled = Conv(typed, typed_weight)
+            y = Cast<to = 1>(doubled)
+        }}""")
+    onnx.save(model, folder / "doubling.onnx")
+    (folder / "doubling.onnx.data").write_bytes(b"unused")
+    with np.load(folder / index.probes.path) as saved:
+        arrays = dict(saved, x=np.ones((1, 1, 1, 4), np.float32), y=np.full((1, 1, 1, 4), 2, np.float32))
+    np.savez(folder / index.probes.path, **arrays)
+    rows = Tensor("float32", (1, 1, "w"))
+    signature = Signature({"x": rows}, {"y": rows}, 1, {"w": Axis(1, 4, (4, 8, 16))}, max_batch=1)
+    names = ("doubling.onnx", "doubling.onnx.data", index.probes.path)
+    *files, probes = (File.describe(folder, folder / name) for name in names)
+    (variant,) = (variant for variant in index.variants if variant.name == "nvidia-fp16")
+    variant.graphs["doubling"] = Graph(*files, signature, {"x": "x", "y": "y"}, 0.001)
+    write_document(folder / "bundle.json", msgspec.structs.replace(index, probes=probes))
+
+
+@pytest.mark.parametrize(("dtype", "max_batch", "sessions"), [("FLOAT16", 16, 3), ("FLOAT", 1, 1)])
+def test_convolutions_are_planned_once_unless_memory_is_short(provider, bundle_copy, dtype, max_batch, sessions):
+    add_convolution(bundle_copy, dtype)
+    with Classifier(bundle_copy, engine_options=EngineOptions(max_batch)) as classifier:
+        provider.plans.clear()
+        for width in (16, 4, 8, 16, 4):
+            (doubled,) = run_rows(classifier.backend, "doubling", {"x": np.ones((1, 1, 1, width), np.float32)})["y"]
+            assert doubled.tolist() == [[[2] * width]]
+    assert len(provider.plans) == (0 if sessions > 1 else 5)
+    uses_tf32 = [options["use_tf32"] for name, options in provider.sessions if name == "doubling"]
+    assert uses_tf32 == [dtype == "FLOAT16"] * sessions
+
+
+def test_without_cudnn_auto_goes_on_at_once_and_says_what_to_install(provider, bundle, caplog):
+    provider.has_cudnn = False
+    with pytest.raises(DeviceError, match=r"cuDNN is unavailable.*onnxruntime-gpu\[cuda,cudnn\]"):
+        Classifier(bundle, "cuda")
+    assert Classifier(bundle).device == best_device()[0] == "cpu"
+    assert ("Not cuda" in caplog.text, "Trying again" in caplog.text) == (True, False)
 
 
 def test_a_provider_that_does_not_start_is_never_silently_the_cpu(provider, bundle, monkeypatch, capsys, caplog):

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,11 +30,6 @@ def start(classifier, graph, arrays):
 def test_scores_are_those_of_the_graphs(fp16_scores, device, bundle, pairs, max_batch):
     with Classifier(bundle, engine_options=EngineOptions(max_batch)) as classifier:
         assert (classifier.device, classifier.variant) == (f"{device}:0", "nvidia-fp16")
-        assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
-
-
-def test_a_long_list_goes_through_the_decoders_in_order(fp16_scores, device, bundle, pairs):
-    with Classifier(bundle, threads=2) as classifier:
         assert [result.score for result in classifier.predict_many(pairs)] == fp16_scores
 
 
@@ -69,6 +65,27 @@ def test_the_next_batch_and_the_other_tower_are_queued_before_anyone_waits(with_
         assert world.driver._calls.count("cuGraphLaunch") == len(world.driver._busy()) == 4
         assert not [call for call in world.driver._calls if "Synchronize" in call]
         assert len(started[1]()["features"]) == 8
+
+
+def test_a_batch_starts_while_another_thread_waits_for_the_gpu(device, bundle, world, monkeypatch):
+    waiting, computed, synchronise = threading.Event(), threading.Event(), world.driver.cuEventSynchronize
+
+    def slowly(event):
+        waiting.set()
+        computed.wait()
+        return synchronise(event)
+
+    with Classifier(bundle) as classifier, ThreadPoolExecutor(2) as pool:
+        batches = [frames(classifier, 2, seed) for seed in range(2)]
+        expected = [run_rows(classifier.backend, "image", batch)["features"] for batch in batches]
+        monkeypatch.setattr(world.driver, "cuEventSynchronize", slowly)
+        try:
+            first = pool.submit(start(classifier, "image", batches[0]))
+            assert waiting.wait(20)
+            second = pool.submit(start, classifier, "image", batches[1]).result(20)
+        finally:
+            computed.set()
+        assert np.array_equal([first.result()["features"], second()["features"]], expected)
 
 
 def test_any_number_of_started_batches_keep_their_own_results(device, bundle):

@@ -95,6 +95,12 @@ def test_tensorrts_own_errors_are_reported_and_auto_does_not_hide_them(bundle, w
     assert len(world.builds) <= 3
 
 
+def test_a_profile_that_is_refused_gives_tensorrts_reason(bundle, world):
+    world.errors["profile"] = "Profile 1 has been chosen by another IExecutionContext"
+    with pytest.raises(DeviceError, match="cannot choose a profile: Profile 1 has been chosen"):
+        Classifier(bundle, engine_options=EngineOptions(16))
+
+
 def test_an_engine_that_cannot_be_captured_still_runs_and_says_so(bundle, world, memes, reference_scores, caplog):
     world.errors["capture"] = "operation not permitted when stream is capturing"
     with Classifier(bundle) as classifier:
