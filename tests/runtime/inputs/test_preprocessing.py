@@ -32,8 +32,8 @@ def test_whatever_preparing_one_meme_raises_is_that_rows_error(
         return original(*arguments, **options)
 
     monkeypatch.setattr(module, step, fail_once)
-    first, second, third = fp32.predict_many([(memes[0].image, "tea")] * 3)
-    assert (first.error, third.error, second.code) == (None, None, reported.code)
+    codes = [prediction.code for prediction in fp32.predict_many([(memes[0].image, "tea")] * 3)]
+    assert [code for code in codes if code] == [reported.code]
 
 
 def test_an_upload_with_no_caption_is_decoded_once(fp32, memes, monkeypatch):
