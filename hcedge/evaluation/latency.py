@@ -12,7 +12,7 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -56,14 +56,26 @@ class Timing(msgspec.Struct):
     samples: int = 0
     latency_ms: dict[str, float] = {}
     stage_ms: dict[str, float] = {}
-    memes_per_second: dict[str, float] = {}
+    memes_per_second: dict[str, Annotated[float, msgspec.Meta(gt=0)]] = {}
     peak_megabytes: float = 0
+    first_seconds: float = 0
+    """The time from the start of loading to the first score, which includes whatever is loaded on first use."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant} on {self.device}"
+
+    def costs(self) -> dict[str, float]:
+        """Return the figures that two runs are compared by, each of which is better when it is lower."""
+        latencies = {f"latency {name}": ms for name, ms in self.latency_ms.items() if "p99" not in name}
+        rates = {f"time per meme at {name}": 1 / rate for name, rate in self.memes_per_second.items()}
+        return latencies | rates | {"peak memory": self.peak_megabytes}
 
 
 class Benchmark(msgspec.Struct):
     software: str
     memes: str
-    timings: list[Timing]
+    timings: Annotated[list[Timing], msgspec.Meta(min_length=1)]
 
     @classmethod
     def read(cls, path: Path) -> "Benchmark":
@@ -72,24 +84,36 @@ class Benchmark(msgspec.Struct):
         except msgspec.DecodeError as error:
             raise HcedgeError(f"{path} is not the output of `hcedge bench --json`: {error}") from error
 
-    def regressions(self, earlier: "Benchmark", slack: float) -> list[str]:
-        """Describe each cost that has grown by more than `slack`. p99 is left out, since it rests on few samples."""
-        before, now = earlier._costs(), self._costs()
-        if not before.keys() & now.keys():
-            raise HcedgeError("the two runs have no variant on the same device, so there is nothing to compare")
+    def regressions(self, earlier: "Benchmark", slack: float = 0.2) -> list[str]:
+        """Describe each cost that has grown by more than `slack`, and whatever the earlier run timed and this did not.
+
+        p99 is left out, since it rests on few samples.
+        """
         if earlier.memes != self.memes:
             log.warning("The earlier run timed %s, and this one %s", earlier.memes, self.memes)
-        ratios = {name: cost / before[name] for name, cost in now.items() if name in before}
-        return [f"{name} is {ratio - 1:.0%} worse" for name, ratio in ratios.items() if ratio > 1 + slack]
+        current, found = {timing.name: timing.costs() for timing in self.timings}, []
+        for timing in earlier.timings:
+            if (now := current.get(timing.name)) is None:
+                found.append(f"{timing.name} is in the earlier run, and not in this one")
+                continue
+            for name, before in timing.costs().items():
+                if name not in now:
+                    found.append(f"{timing.name}: {name} is in the earlier run, and not in this one")
+                elif now[name] > before * (1 + slack) > 0:
+                    found.append(f"{timing.name}: {name} is {now[name] / before - 1:.0%} worse")
+        return found
 
-    def _costs(self) -> dict[str, float]:
-        costs = {}
+    def overruns(self, budget_ms: float | None = None, ocr_budget_ms: float | None = None) -> list[str]:
+        """Describe each p95 latency that is past the budget. Uploads with no caption may have a budget of their own."""
+        found = []
         for timing in self.timings:
-            row = f"{timing.variant} on {timing.device}"
-            costs |= {f"{row}: latency {name}": ms for name, ms in timing.latency_ms.items() if "p99" not in name}
-            costs |= {f"{row}: time per meme at {name}": 1 / rate for name, rate in timing.memes_per_second.items()}
-            costs[f"{row}: peak memory"] = timing.peak_megabytes
-        return costs
+            without = "p95" + _NO_CAPTION
+            if ocr_budget_ms is not None and without not in timing.latency_ms:
+                found.append(f"{timing.name}: uploads with no caption have a budget, and none could be timed")
+            for name, budget in (("p95", budget_ms), (without, ocr_budget_ms or budget_ms)):
+                if budget is not None and not (taken := timing.latency_ms.get(name, 0)) <= budget:
+                    found.append(f"{timing.name}: latency {name} is {taken:.1f} ms, past the budget of {budget:g} ms")
+        return found
 
 
 def benchmark(
@@ -114,13 +138,16 @@ def benchmark(
 
 def time_variant(load: Callable[[int], Classifier], memes: Sequence[_Pair], threads: int, seconds: float) -> Timing:
     """Time the classifier that `load` opens for a number of threads."""
-    start = perf_counter()
+    first, start = _generated(0), perf_counter()
     with load(threads) as classifier:
         load_seconds = perf_counter() - start
+        classifier.predict(*first)
+        first_seconds = perf_counter() - start
         (variant,) = (variant for variant in classifier.bundle.variants if variant.name == classifier.variant)
         parity = {name: variant.parity.measures[name].value for name in ("mean_difference", "same_decision")}
         names = variant.name, classifier.device, classifier.backend.hardware
         timing = Timing(*names, load_seconds, variant.megabytes, **parity, model=classifier.identity)
+        timing.first_seconds = first_seconds
         pairs = _scorable(classifier, [(image, caption or "") for image, caption in memes])
         if not pairs:
             raise ManifestError("no meme could be scored, so there is nothing to time")

@@ -62,7 +62,7 @@ def scripted(clock, bundle, monkeypatch):
             self.real.close()
 
         def predict(self, image, caption):
-            assert image.startswith(b"\x89PNG")  # The file is in memory, and it is not one that fails.
+            assert image.startswith((b"\x89PNG", b"\xff\xd8"))  # It is in memory, and is not the file that fails.
             clock.now += 0.1 if caption is None else next(self.costs)
 
         def predict_many(self, pairs, batch_size=8):
@@ -85,6 +85,7 @@ def test_every_figure_is_what_the_clock_gave(scripted, memes):
     pairs = [(memes[0].image, "a caption"), (__file__, "no image"), (memes[2].image, None)]
     timing = latency.time_variant(scripted, pairs, threads=2, seconds=11.6)
     assert (timing.variant, timing.device, timing.load_seconds) == ("cpu-int8", "cpu", pytest.approx(2.5))
+    assert timing.first_seconds == pytest.approx(2.51)
     assert timing.samples == pytest.approx(1000, abs=1)
     without = {f"p{share}, no caption": 100 for share in (50, 95, 99)}
     assert timing.latency_ms == pytest.approx({"p50": 10, "p95": 20, "p99": 50} | without)
@@ -127,12 +128,39 @@ def test_a_cost_that_grew_past_the_slack_is_a_regression(changes, worse):
     assert run(**changes).regressions(run(), slack=0.2) == [f"cpu-int8 on cpu: {cost}" for cost in worse]
 
 
-@pytest.mark.parametrize(("memory", "status"), [(200, 0), (100, 1)])
-def test_a_regression_against_a_saved_run_fails_the_command(cli, bundle, monkeypatch, tmp_path, memory, status):
-    monkeypatch.setattr(latency, "benchmark", lambda *_, **__: run())
-    (tmp_path / "saved.json").write_bytes(msgspec.json.encode(run(peak_megabytes=memory)))
-    result = cli("bench", bundle, "--against", tmp_path / "saved.json", status=status)
-    assert ("latency p99" in result.stdout, "peak memory is 100% worse" in result.stderr) == (True, bool(status))
+def test_whatever_the_earlier_run_timed_must_still_be_there():
+    both = run(("cpu-int8", "cpu"), ("cpu-int8", "openvino"))
+    assert both.regressions(run()) == []
+    assert run().regressions(both) == ["cpu-int8 on openvino is in the earlier run, and not in this one"]
+    (gone,) = run().regressions(run(latency_ms={"p50": 10, "p50, no caption": 80}))
+    assert gone.startswith("cpu-int8 on cpu: latency p50, no caption is in the earlier run")
+
+
+@pytest.mark.parametrize(
+    ("earlier", "options", "status", "message"),
+    [
+        (run(), (), 0, ""),
+        (run(peak_megabytes=100), (), 3, "peak memory is 100% worse"),
+        (run(("cpu-fp32", "cpu")), (), 3, "cpu-fp32 on cpu is in the earlier run"),
+        (run(), ("--budget", 90), 0, ""),
+        (run(), ("--budget", 89), 4, "latency p95, no caption is 90.0 ms, past the budget of 89 ms"),
+        (run(), ("--budget", 20, "--ocr-budget", 90), 0, ""),
+        (run(peak_megabytes=100), ("--budget", 19, "--ocr-budget", 90), 4, "latency p95 is 20.0 ms"),
+        ({"timings": []}, (), 2, "is not the output of"),
+    ],
+)
+def test_each_gate_has_its_exit_status(cli, monkeypatch, tmp_path, earlier, options, status, message):
+    now = run(latency_ms={"p50": 10, "p95": 20, "p95, no caption": 90})
+    monkeypatch.setattr(latency, "benchmark", lambda *_, **__: now)
+    (tmp_path / "saved.json").write_bytes(msgspec.json.encode(earlier))
+    result = cli("bench", tmp_path, "--against", tmp_path / "saved.json", *options, status=status)
+    assert (message in result.stderr, bool(result.stderr)) == (True, bool(status))
+    assert ("time to load" in result.stdout) == (status != 2)
+
+
+def test_a_budget_for_uploads_that_were_not_timed_is_not_met():
+    assert run().overruns(100) == []
+    assert "none could be timed" in run().overruns(100, 1000)[0]
 
 
 def test_each_variant_is_timed_in_a_process_of_its_own(cli, bundle, memes, write_manifest):
