@@ -75,21 +75,23 @@ def _curves(scored: LabelledScores, evaluation: Evaluation) -> Iterator[Element]
         return Marker(x or 0, y or 0, f"{row.threshold:.2g}", details, RED if row is in_use_first[0] else BLUE)
 
     pooled = "Pooled " if len(scored.outputs) > 1 else ""
+    chance, roc = ([0.0, 1.0], [0.0, 1.0]), (np.append(0, false_rate), np.append(0, recall))
     yield plot(
         f"{pooled}ROC: area {tables.percent(auroc(truth, scores))}",
         "false-positive rate",
         "recall",
-        line([0, 1], [0, 1], GREY, 1),
-        line(np.append(0, false_rate), np.append(0, recall), BLUE),
-        markers(marker(row, row.false_positive_rate, row.recall) for row in rows),
+        line(*chance, GREY, 1),
+        line(*roc, BLUE),
+        markers((marker(row, row.false_positive_rate, row.recall) for row in rows), chance, roc),
     )
+    chance, curve = ([0.0, 1.0], [float(truth.mean())] * 2), (recall, hits / flagged)
     yield plot(
         f"{pooled}Precision and recall: average {tables.percent(average_precision(truth, scores))}",
         "recall",
         "precision",
-        line([0, 1], [float(truth.mean())] * 2, GREY, 1),
-        line(recall, hits / flagged, BLUE),
-        markers(marker(row, row.recall, row.precision) for row in rows),
+        line(*chance, GREY, 1),
+        line(*curve, BLUE),
+        markers((marker(row, row.recall, row.precision) for row in rows), chance, curve),
     )
 
 

@@ -1,7 +1,9 @@
 """Plots on the unit square, as inline SVG."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise, product
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -12,10 +14,11 @@ from hcedge.reports.markup import tag
 BLUE, RED, GREY = "#1f63c6", "#c9372c", "#8993a4"
 
 _GRID_COLOUR = "#e6eaf0"
-_LEFT, _TOP, _SIDE = 52, 28, 330
+_SIZE, _LEFT, _TOP, _SIDE = 400, 52, 28, 330
 _TICKS = np.linspace(0, 1, 6)
-_LABEL_OFFSET = 7
-_LABEL_WIDTH, _LABEL_HEIGHT = 30, 13
+_RADIUS, _HALF_CHARACTER, _HALF_LINE = 4, 3.5, 8
+_GAPS = (_RADIUS + 1, _RADIUS + 5)
+_DIRECTIONS = ((1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1))
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def plot(title: str, x_name: str, y_name: str, *marks: Element) -> Element:
         tag("text", y_name, transform=f"translate(14 {_TOP + middle}) rotate(-90)", text_anchor="middle"),
         *axes,
         *marks,
-        viewBox="0 0 400 400",
+        viewBox=f"0 0 {_SIZE} {_SIZE}",
         role="img",
         aria_label=title,
     )
@@ -62,19 +65,34 @@ def dots(x: Floats | list[float], y: Floats | list[float], colour: str, radius: 
     return tag("g", *(tag("circle", cx=a, cy=b, r=radius) for a, b in _points(x, y)), fill=colour, fill_opacity=0.7)
 
 
-def markers(points: Iterable[Marker]) -> Element:
-    """Draw labelled points. A label that would overlap an earlier one is left out, and earlier points are on top."""
-    drawn: list[Element] = []
-    labelled: list[tuple[float, float]] = []
-    for point in points:
-        ((x, y),) = _points([point.x], [point.y])
-        drawn.append(tag("circle", tag("title", point.details), cx=x, cy=y, r=4, fill=point.colour))
-        if all(abs(x - a) > _LABEL_WIDTH or abs(y - b) > _LABEL_HEIGHT for a, b in labelled):
-            labelled.append((x, y))
-            right = x + _LABEL_WIDTH < _LEFT + _SIDE
-            place = {"x": x + (_LABEL_OFFSET if right else -_LABEL_OFFSET), "y": y + _LABEL_HEIGHT}
-            drawn.append(tag("text", point.label, **place, text_anchor="start" if right else "end", fill=point.colour))
+def markers(points: Iterable[Marker], *curves: tuple[Floats | list[float], Floats | list[float]]) -> Element:
+    """Draw points, each with its label at the nearest place that is clear of the curves, the points and other labels.
+
+    Earlier points choose first and are on top. A label that finds no such place is left out.
+    """
+    placed = [(point, _points([point.x], [point.y])[0]) for point in points]
+    taken = np.ones((2 * _SIZE, 2 * _SIZE), bool)  # These are the pixels, as [x, y], that a label may not cover.
+    taken[_LEFT : _LEFT + _SIDE, _TOP : _TOP + _SIDE] = False
+    for curve in curves:
+        for start, end in pairwise(_points(*curve)):
+            taken[tuple(np.linspace(start, end, 2 + 2 * int(math.dist(start, end))).round().astype(int).T)] = True
+    for _, (x, y) in placed:
+        taken[_box(x, y, _RADIUS, _RADIUS)] = True
+    drawn = []
+    for point, (x, y) in placed:
+        drawn.append(tag("circle", tag("title", point.details), cx=x, cy=y, r=_RADIUS, fill=point.colour))
+        half = len(point.label) * _HALF_CHARACTER + 2
+        for gap, (right, down) in product(_GAPS, _DIRECTIONS):
+            a, b = x + right * (gap + half), y + down * (gap + _HALF_LINE)
+            if not taken[box := _box(a, b, half, _HALF_LINE)].any():
+                taken[box] = True
+                drawn.append(tag("text", point.label, x=a, y=b + 4, text_anchor="middle", fill=point.colour))
+                break
     return tag("g", *reversed(drawn))
+
+
+def _box(x: float, y: float, half_width: float, half_height: float) -> tuple[slice, slice]:
+    return slice(round(x - half_width), round(x + half_width)), slice(round(y - half_height), round(y + half_height))
 
 
 def _points(x: Floats | list[float], y: Floats | list[float]) -> list[tuple[float, float]]:
