@@ -70,13 +70,13 @@ def contact_sheet(title: str, memes: Iterable[tuple[Meme, str]], embed: Limits |
     return cards
 
 
-def data_url(image: Image.Image, side: int) -> str:
+def data_url(image: Image.Image, side: int, kind: str = "jpeg", **encoding: int) -> str:
     """Return a copy with no metadata, and with at most `side` pixels a side, as an address that a page can hold."""
     copy, file = image.copy(), io.BytesIO()
     copy.thumbnail((side, side))
     copy.info.clear()
-    copy.save(file, "JPEG")
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    copy.save(file, kind, **encoding)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def page(title: str, *body: Element) -> str:
