@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("bundle", type=options.EXISTING)
+@click.argument("bundle", type=options.BUNDLE)
 @click.argument("memes", type=options.EXISTING)
 @click.option("-o", "--output", type=options.NEW, required=True, metavar="FILE.html", help="The page to write.")
 @click.option("--top", type=options.COUNT, metavar="N", help="Keep only the first N uploads in the page's order.")

@@ -22,7 +22,7 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 
 
 @click.command()
-@click.argument("bundle", type=options.EXISTING)
+@click.argument("bundle", type=options.BUNDLE)
 @click.option("--data", type=options.EXISTING, help="Memes to time. By default, generated 640 x 480 JPEGs.")
 @click.option("--seconds", type=_POSITIVE, default=3.0, help="For each measurement. By default, 3.")
 @click.option("--against", type=options.EXISTING, metavar="FILE.json", help="A saved --json run to compare with.")

@@ -22,7 +22,7 @@ h1 { font-size: 1.6em } h2 { font-size: 1.15em; margin: 1.8em 0 .5em } p { white
 .table { overflow-x: auto; margin: 1em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde2e9 }
 .row { display: flex; flex-wrap: wrap; gap: 1em } svg { width: 400px; max-width: 100%; font-size: 12px }
-figure { margin: 0; width: 190px; font-size: 13px; overflow-wrap: anywhere }
+figure { margin: 0; width: 190px; font-size: 13px; overflow-wrap: anywhere; white-space: pre-line }
 figure img { width: 190px; height: 190px; object-fit: contain; background: #eef1f5 }
 figure label span { display: block; max-height: 9em; overflow: auto }
 label { display: block; width: fit-content; cursor: pointer; overflow: hidden } input { position: absolute; opacity: 0 }
@@ -30,7 +30,7 @@ input:not(:checked) ~ * { filter: blur(8px) } input:not(:checked) ~ :is(img, .re
 label:has(:focus-visible) { outline: 2px solid #1f63c6 }
 .regions { position: relative; display: grid; grid-auto-columns: 1fr; width: min(448px, 90vw); aspect-ratio: 1 }
 .regions img { position: absolute; width: 100% }
-.regions div { z-index: 1; padding: 2px 4px; color: white; text-shadow: 0 0 3px black }
+.regions div { z-index: 1 } .regions span { padding: 1px 4px; font-size: 12px; color: white; background: #000b }
 """
 
 
@@ -66,7 +66,7 @@ def contact_sheet(title: str, memes: Iterable[tuple[Meme, str]], embed: Limits |
         if embed is not None:
             with suppress(InputError):
                 picture = tag("img", src=data_url(next(images.frames(meme.image, embed)).flat, 360), alt="meme")
-                card.insert(0, blurred(picture, tag("span", " ".join((meme.caption or "").split()))))
+                card.append(blurred(picture, tag("span", " ".join((meme.caption or "").split()))))
     return cards
 
 

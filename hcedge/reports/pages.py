@@ -51,7 +51,7 @@ def parity_page(details: ParityDetails, embed: Limits | None) -> str:
         dots(details.reference[~changed], details.variant[~changed], BLUE, 2),
         dots(details.reference[changed], details.variant[changed], RED, 3.5),
     )
-    notes = (f"reference {row.reference:.4f}, here {row.variant:.4f}" for row in report.worst_rows)
+    notes = (f"reference {row.reference:.4f}\nhere {row.variant:.4f}" for row in report.worst_rows)
     worst = contact_sheet("The largest differences", zip(details.worst_memes, notes, strict=True), embed)
     return page("Parity", *sections(tables.parity_sections(report)), scatter, *worst, *_failures(report.failures))
 

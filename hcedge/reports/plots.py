@@ -18,7 +18,7 @@ _SIZE, _LEFT, _TOP, _SIDE = 400, 52, 28, 330
 _TICKS = np.linspace(0, 1, 6)
 _RADIUS, _HALF_CHARACTER, _HALF_LINE = 4, 3.5, 8
 _GAPS = (_RADIUS + 1, _RADIUS + 5)
-_DIRECTIONS = ((1, 0), (1, 1), (0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1))
+_DIRECTIONS = ((1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from hcedge.reports.tables import Section, Table, percent
 
 _WORDS_SHOWN = 12
 _DECISIONS = ("allowed", "blocked")
-_EFFECT = "An effect is the change in log-odds that hiding the part undoes. A positive one raises the score."
+_EFFECT = "A part's effect is what it adds to the log-odds of the score."
 _RAISES, _LOWERS = "214,39,40", "31,99,198"
 _STRONGEST_TINT = 0.55
 _LEAST_SCALE = 0.5  # If no effect reaches this many log-odds, even the largest is drawn pale.
@@ -82,5 +82,5 @@ def _tinted_picture(reasons: Reasons) -> Element:
     for region in reasons.regions:
         colour, opacity = _RAISES if region.effect > 0 else _LOWERS, _STRONGEST_TINT * abs(region.effect) / scale
         style = f"grid-area: {region.row + 1} / {region.column + 1}; background: rgba({colour},{opacity:.2f})"
-        grid.append(tag("div", f"{region.effect:+.2f}", style=style))
+        grid.append(tag("div", tag("span", f"{region.effect:+.2f}"), style=style))
     return grid
