@@ -3,12 +3,15 @@
     python benchmarks/serving.py BUNDLE MEMES [--costly FOLDER]
 
 The part "load" compares the server with the library, for one client and for 32, and then sends ten times its capacity.
+The part "routes" sends the same memes through each protocol in turn, and gives what a request costs beside its scoring.
 The server is a process of its own on loopback, and the clients share its cores. The server and the library take turns.
 """
 
 import asyncio
+import base64
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -16,32 +19,63 @@ import time
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import quote
 
 import click
 import numpy as np
 import psutil
+import tritonclient.http as triton
 import urllib3
 
 from hcedge import Classifier, Manifest
 
-PARTS = ("load", "reloads", "costly")
+PARTS = ("routes", "load", "reloads", "costly")
 CLIENTS, ROUNDS = 32, 2
 RELOADS, RELOAD_CLIENTS = 10, 16
 COSTLY_UPLOADS, HEAD_START_SECONDS = 8, 0.1
+ROUTE_MEMES = 60
+METRICS = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+
+def post(path, body, kind="application/json", header=""):
+    body = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{header}Content-Type: {kind}\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n".encode() + body
 
 
 def request(image, caption):
     parts = {"image": ("meme", image)} | ({} if caption is None else {"text": caption})
-    body, kind = urllib3.encode_multipart_formdata(parts)
-    head = (
-        f"POST /v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
-    return head.encode() + body
+    return post("/v1/predict", *urllib3.encode_multipart_formdata(parts))
+
+
+def triton_request(image, caption, *, binary):
+    inputs = [
+        triton.InferInput(name, [1], "BYTES").set_data_from_numpy(np.array([element], object), binary)
+        for name, element in (("image", image), ("text", caption))
+    ]
+    body, length = triton.InferenceServerClient.generate_request_body(inputs)
+    header = f"Inference-Header-Content-Length: {length}\r\n" if binary else ""
+    return post("/v2/models/hcedge/infer", body, "application/octet-stream", header)
+
+
+def in_every_route(image, caption):
+    """Return each route's request. /v1/moderations always runs OCR, so it has a multipart request of its own."""
+    encoded = base64.b64encode(image).decode()
+    part = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{encoded}"}}
+    return {
+        "multipart": request(image, caption),
+        "JSON": post("/v1/predict", {"image": encoded, "text": caption}),
+        "the file as the body": post(f"/v1/predict?text={quote(caption)}", image, "image/jpeg"),
+        "/v2, binary": triton_request(image, caption, binary=True),
+        "/v2, JSON": triton_request(encoded, caption, binary=False),
+        "multipart, OCR": request(image, None),
+        "/v1/moderations, OCR": post("/v1/moderations", {"input": [part]}),
+    }
 
 
 async def send(port, requests):
-    """Return each request's (status, answer, seconds). A full HTTP client would take cores from the server."""
+    """Return each request's (status, body, seconds). A full HTTP client would take cores from the server."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     answers = []
     with closing(writer):
@@ -50,7 +84,7 @@ async def send(port, requests):
             writer.write(data)
             head = (await reader.readuntil(b"\r\n\r\n")).lower().split()
             body = await reader.readexactly(int(head[head.index(b"content-length:") + 1]))
-            answers.append((int(head[1]), json.loads(body), time.perf_counter() - start))
+            answers.append((int(head[1]), body, time.perf_counter() - start))
     return answers
 
 
@@ -65,6 +99,28 @@ def resident_megabytes(process):
 def timed(step, *arguments):
     start = time.perf_counter()
     return step(*arguments), time.perf_counter() - start
+
+
+def routes(port, pairs):
+    """Take the server's own measure of scoring from each round trip, since scoring varies more than the routes do."""
+    added, pairs = {}, pairs[:ROUTE_MEMES]
+    for turn, (image, caption) in enumerate(pairs):
+        requests = in_every_route(image, caption or "no caption")
+        names = np.random.default_rng(turn).permutation(list(requests))
+        answers = asyncio.run(send(port, [METRICS, *(data for name in names for data in (requests[name], METRICS))]))
+        scoring = [float(re.search(rb"hcedge_predict_seconds_sum (.+)", page)[1]) for _, page, _ in answers[::2]]
+        for name, (status, body, seconds), scored in zip(names, answers[1::2], np.diff(scoring), strict=True):
+            if status != 200 and b"unread_text" not in body:
+                raise click.ClickException(f"{name}: {body.decode()}")
+            added.setdefault(name, []).append(1000 * (seconds - scored))
+    sizes = [len(image) / 1000 for image, _ in pairs]
+    click.echo(f"{len(pairs)} memes, median {np.median(sizes):.0f} kB, largest {max(sizes):.0f} kB")
+    for name in requests:
+        more = np.subtract(added[name], added["multipart, OCR" if "OCR" in name else "multipart"])
+        click.echo(
+            f"{name}: median {np.median(added[name]):.2f} ms beside scoring. Over multipart: median "
+            f"{np.median(more):+.2f} ms, 90th percentile {np.percentile(more, 90):+.2f} ms"
+        )
 
 
 def one_client(port, classifier, pairs):
@@ -83,7 +139,7 @@ def many_clients(port, classifier, pairs):
         async def client():
             rows = []
             answers = await send(port, (rows.append(row) or data for row, data in waiting))
-            scores[rows] = [answer["score"] for _, answer, _ in answers]
+            scores[rows] = [json.loads(answer)["score"] for _, answer, _ in answers]
 
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
         return scores
@@ -176,6 +232,8 @@ def main(bundle, memes, precision, only, overload_seconds, folder):
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = int(logged(process, "Ready").rpartition(":")[2])
+            if "routes" in parts:
+                routes(port, pairs)
             if "load" in parts:
                 with Classifier(bundle, "cpu", precision) as classifier:
                     classifier.warm_up()

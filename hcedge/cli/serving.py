@@ -12,15 +12,23 @@ import click
 from hcedge.cli import options
 from hcedge.inputs.limits import Limits
 
+_TOKEN_FILE = click.File(encoding="utf-8-sig", errors="replace")
+
 
 @click.command()
-@click.argument("bundle", type=options.EXISTING)
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token or --no-auth.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.argument("bundle", type=options.BUNDLE)
+@click.option("--host", help="By default, 127.0.0.1. Any but loopback needs a token or --no-auth.")
+@click.option("--port", type=click.IntRange(0, 65535), help="By default, 8000. 0 takes a free one.")
 @click.option(
-    "--token-file",
-    type=click.File(encoding="utf-8-sig", errors="replace"),
-    help="Read the bearer token from this file, in place of $HCEDGE_TOKEN.",
+    "--unix-socket",
+    type=click.Path(path_type=Path),
+    help="Listen here, for this user and its group. A port is then opened only if --host or --port is given.",
+)
+@click.option("--token-file", type=_TOKEN_FILE, help="Read the token from this file, in place of $HCEDGE_TOKEN.")
+@click.option(
+    "--moderator-token-file",
+    type=_TOKEN_FILE,
+    help="Only this token may then use /v1/known. It is read in place of $HCEDGE_MODERATOR_TOKEN.",
 )
 @click.option("--no-auth", is_flag=True, help="Serve other machines with no bearer token.")
 @click.option(
@@ -41,6 +49,7 @@ from hcedge.inputs.limits import Limits
 def serve(
     bundle: Path,
     token_file: TextIO | None,
+    moderator_token_file: TextIO | None,
     threshold: float | None,
     known: Path | None,
     device: dict[str, Any],
@@ -49,17 +58,21 @@ def serve(
 ) -> None:
     """Score memes over HTTP. SIGHUP loads BUNDLE again, and SIGTERM stops the server once it has answered.
 
-    The routes are POST /v1/predict, POST and DELETE /v1/known, and GET /health, /metrics and /openapi.json.
+    The routes are /v1/predict, OpenAI's /v1/moderations, the Open Inference Protocol under /v2, /v1/known, /health and
+    /metrics. /openapi.json describes them.
     """
     from hcedge import serving
     from hcedge.inference.classifier import Classifier
-    from hcedge.serving.app import check_token
+    from hcedge.serving.tokens import Tokens
 
-    token = token_file.read() if token_file else os.environ.get("HCEDGE_TOKEN")
-    token = token and token.strip()
     try:
-        check_token(token)
+        tokens = Tokens(_token(token_file, "HCEDGE_TOKEN"), _token(moderator_token_file, "HCEDGE_MODERATOR_TOKEN"))
     except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--token-file" if token_file else "HCEDGE_TOKEN") from None
+        raise click.UsageError(str(error)) from None
     load = partial(Classifier, bundle, **device, threshold=threshold, known=known, limits=limits)
-    serving.serve(load, token=token, **options.given(**settings))
+    serving.serve(load, token=tokens.client, moderator_token=tokens.moderator, **options.given(**settings))
+
+
+def _token(file: TextIO | None, variable: str) -> str | None:
+    token = file.read() if file else os.environ.get(variable)
+    return token and token.strip()

@@ -18,10 +18,8 @@ class Metrics(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
         self.registry = registry = CollectorRegistry()
-        self.statuses = {
-            "scoring": Counter("hcedge_requests", "Calls that score memes.", ["status"], registry=registry),
-            "known": Counter("hcedge_known_requests", "Calls of /v1/known.", ["status"], registry=registry),
-        }
+        self.requests = Counter("hcedge_requests", "Calls that score memes, by status.", ["status"], registry=registry)
+        self.decisions = Counter("hcedge_known_requests", "Calls of /v1/known.", ["status"], registry=registry)
         self.seconds = Histogram("hcedge_predict_seconds", "Time from a whole upload to its score.", registry=registry)
         self._flagged = Counter("hcedge_flagged", "Memes that were flagged.", registry=registry)
         self._matched = Counter("hcedge_matched", "Memes that matched a known meme.", ["label"], registry=registry)

@@ -1,16 +1,21 @@
 """One loaded model, and whether it still works."""
 
 import asyncio
+import io
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
-from hcedge.errors import InputError, OverloadedError
+from PIL import Image
+
+from hcedge.errors import HcedgeError, InferenceError, InputError, MissingExtraError, OverloadedError
 from hcedge.evaluation.drift import DriftMonitor
 from hcedge.host.progress import log
 from hcedge.inference.asynchronous import AsyncClassifier
 from hcedge.inference.classifier import Classifier
 from hcedge.inference.memes import sample_pairs
 from hcedge.inference.prediction import Prediction, unless_failed
+from hcedge.inputs.images import ImageSource
 from hcedge.serving.refusals import describe_fault
 
 FRESH_SECONDS = 10
@@ -30,40 +35,47 @@ class ServedModel:
         self.drift = DriftMonitor(classifier.bundle.baseline)
         self._testing: asyncio.Task[None] | None = None
         self._succeeded_at = self._tested_at = time.monotonic()
-        self._faulty = False
+        self._is_suspect = False
+        """Whether a request has met a fault since the last test began."""
+        self._fault: str | None = None
 
-    async def predict(self, image: bytes, caption: str | None) -> Prediction:
+    async def predict(
+        self, image: ImageSource, caption: str | None, further_captions: Sequence[str] = ()
+    ) -> Prediction:
         try:
-            inference = await self.queue.infer(image, caption)
+            inference = await self.queue.infer(image, caption, further_captions)
             self.drift.observe(inference)
             prediction = unless_failed(inference.prediction)
-        except (InputError, OverloadedError):
+        except (InputError, MissingExtraError, OverloadedError):
             raise
         except Exception as error:
-            self._failed(error)
+            if not (self._is_suspect or self._fault):  # A broken device fails every request, and one line says that.
+                log.warning("The model failed: %s", describe_fault(error))
+            self._is_suspect = True
             raise
-        self._faulty, self._succeeded_at = False, time.monotonic()
+        self._succeeded_at = time.monotonic()
         return prediction
 
     async def test(self) -> None:
-        """Score a sample meme with its caption and without. They queue like requests, but are never refused."""
-        for pair in sample_pairs():
+        """Score a sample file with its caption and without. They queue like requests, but are never refused."""
+        for image, caption in sample_pairs():
+            assert isinstance(image, Image.Image)
+            image.save(file := io.BytesIO(), "JPEG")
             with suppress(InputError):  # OCR is optional.
-                unless_failed((await asyncio.wrap_future(self.classifier.submit(*pair))).prediction)
-        self._faulty, self._succeeded_at = False, time.monotonic()
+                unless_failed((await asyncio.wrap_future(self.classifier.submit(file.getvalue(), caption))).prediction)
+        self._succeeded_at = time.monotonic()
 
-    async def is_ready(self) -> bool:
-        """Judge the model by its latest answers, and test it when those are old or the last one was a fault.
+    async def fault(self) -> str | None:
+        """Return the code of what keeps the model from working, or None if it works.
 
-        A load balancer sends no memes to a server that is not ready, so only such a test can bring the server back. It
-        also keeps a fault that one odd meme caused from taking a healthy server out of service.
+        Only a test decides that, and a request's fault merely calls for one. So one odd upload cannot take a healthy
+        server out of service, and a broken server comes back although a load balancer sends it no memes.
         """
-        if self._faulty or time.monotonic() - self._succeeded_at > FRESH_SECONDS:
-            if self._testing is None:
-                self._testing, self._tested_at = asyncio.create_task(self._run_test()), time.monotonic()
-            await asyncio.wait([self._testing], timeout=_PATIENCE_SECONDS)
-        waited = time.monotonic() - max(self._tested_at, self._succeeded_at) if self._testing else 0
-        return not self._faulty and waited < STALL_SECONDS
+        if self._testing is None:
+            self._testing, self._tested_at = asyncio.create_task(self._check()), time.monotonic()
+        await asyncio.wait([self._testing], timeout=_PATIENCE_SECONDS)
+        stalled = self._testing and time.monotonic() - max(self._tested_at, self._succeeded_at) > STALL_SECONDS
+        return InferenceError.code if stalled else self._fault
 
     async def drain(self) -> None:
         """Wait for the memes that were accepted, and for a health check's test."""
@@ -71,14 +83,18 @@ class ServedModel:
         if self._testing:
             await self._testing
 
-    async def _run_test(self) -> None:
+    async def _check(self) -> None:
+        is_due = self._is_suspect or self._fault or time.monotonic() - self._succeeded_at > FRESH_SECONDS
+        self._is_suspect = False
         try:
-            await self.test()
+            if is_due:
+                await self.test()
         except Exception as error:
-            self._failed(error)
+            if not self._fault:
+                log.warning("The server is out of service: %s", describe_fault(error))
+            self._fault = error.code if isinstance(error, HcedgeError) else InferenceError.code
+        else:
+            if self._fault:
+                log.info("The server works again")
+            self._fault = None
         self._testing = None
-
-    def _failed(self, error: Exception) -> None:
-        if not self._faulty:  # A broken device fails every request in the same way, and one line says that.
-            log.warning("The model failed: %s", describe_fault(error))
-        self._faulty = True

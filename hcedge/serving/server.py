@@ -1,35 +1,38 @@
 """Running the app under uvicorn: the port, the signals and the shutdown."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import signal
-import socket
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 
 from hcedge.errors import HcedgeError
 from hcedge.host.progress import log
 from hcedge.inference.classifier import Classifier
-from hcedge.serving.app import app_for, check_token
+from hcedge.serving.app import app_for
 from hcedge.serving.connections import Connection
+from hcedge.serving.listening import address_of, bind_path, bind_port
 from hcedge.serving.memory import limit_memory_pools
 from hcedge.serving.service import Service
+from hcedge.serving.tokens import Tokens
 
 _IDLE_SECONDS = 75  # Load balancers usually keep a connection for 60, and would otherwise reuse one as it closes.
 
 
 def serve(
     load: Callable[[], Classifier],
-    host: str = "127.0.0.1",
-    port: int = 8000,
+    host: str | None = None,
+    port: int | None = None,
     *,
+    unix_socket: str | os.PathLike[str] | None = None,
     token: str | None = None,
+    moderator_token: str | None = None,
     no_auth: bool = False,
     max_pending: int | None = None,
     upload_seconds: float = 30,
@@ -39,21 +42,27 @@ def serve(
 
     Args:
         load: Makes the classifier. It is called once the port is ours, and again at each SIGHUP.
-        token: As in `create_app`. Any host but loopback needs a token, or else `no_auth`.
+        host, port: By default, 127.0.0.1 and 8000.
+        unix_socket: A path to listen on. A port is then opened too only if `host` or `port` is given.
+        token, moderator_token: As in `create_app`. Any host but loopback needs `token`, or else `no_auth`.
         upload_seconds: How long a client may take to send a request, or to take an answer.
         shutdown_seconds: If the accepted requests take longer than this to finish, the process exits with status 1.
     """
-    check_token(token)
+    tokens = Tokens(token, moderator_token)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # Its warnings quote the body.
     limit_memory_pools()
-    with _bind(host, port, may_be_public=token is not None or no_auth) as listener, ExitStack() as cleanup:
+    with ExitStack() as cleanup:
+        listeners = [] if unix_socket is None else [cleanup.enter_context(bind_path(Path(unix_socket)))]
+        if unix_socket is None or (host, port) != (None, None):
+            address = "127.0.0.1" if host is None else host, 8000 if port is None else port
+            listeners.append(cleanup.enter_context(bind_port(*address, may_be_public=token is not None or no_auth)))
         hangups: list[int] = []  # A signal's handler must take no lock, so this is not an event.
         if hasattr(signal, "SIGHUP"):  # It is caught before the first load, since by default it ends the process.
             previous = signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
             cleanup.callback(signal.signal, signal.SIGHUP, previous)
         service = Service(load(), max_pending)
         config = uvicorn.Config(
-            app_for(service, token),
+            app_for(service, tokens),
             http=partial(Connection, upload_seconds),  # type: ignore[arg-type]
             ws="none",
             lifespan="on",
@@ -68,25 +77,9 @@ def serve(
         server = _Server(config, hangups, partial(service.reload, load), deadline)
         # uvicorn raises SIGTERM again once it has shut down. With this handler in place, that is not a failure.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        server.run([listener])
+        server.run(listeners)
     if not server.started:
         raise HcedgeError("the server did not start")
-
-
-def _bind(host: str, port: int, *, may_be_public: bool) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not (may_be_public or ipaddress.ip_address(address[0]).is_loopback):
-            raise HcedgeError(
-                f"other machines can reach {host}: set HCEDGE_TOKEN or give --token-file, "
-                "or pass --no-auth if something else guards the port"
-            )
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise HcedgeError(f"cannot listen on {host}, port {port}: {error}") from error
-    return listener
 
 
 def _give_up(seconds: float) -> None:
@@ -110,8 +103,7 @@ class _Server(uvicorn.Server):
         self._reloading: asyncio.Task[None] | None = None
 
     async def main_loop(self) -> None:
-        host, port = self.servers[0].sockets[0].getsockname()[:2]
-        log.info("Ready on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        log.info("Ready on %s", " and ".join(address_of(server.sockets[0]) for server in self.servers))
         await super().main_loop()
         self._deadline.start()
 

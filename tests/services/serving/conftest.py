@@ -8,10 +8,10 @@ from tests.services.serving.servers import serving
 
 @pytest.fixture(scope="session")
 def server(bundle, tmp_path_factory):
-    known = tmp_path_factory.mktemp("server") / "known"
-    options = ["--limit", "file_megabytes=1", "--upload-seconds", "2", "--max-pending", "8", "--known", known]
-    with serving(bundle, *options) as started:
-        started.known = known
+    folder = tmp_path_factory.mktemp("server")
+    options = ["--limit", "file_megabytes=1", "--upload-seconds", "2", "--max-pending", "8"]
+    with serving(bundle, *options, "--known", folder / "known", "--unix-socket", folder / "s", prelude="") as started:
+        started.known, started.socket = folder / "known", folder / "s"
         yield started
 
 

@@ -1,5 +1,6 @@
 """Starting real servers on loopback, and talking to them."""
 
+import base64
 import os
 import re
 import socket
@@ -9,24 +10,33 @@ import threading
 import time
 from contextlib import contextmanager
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
+import jsonschema
 import requests
 import uvicorn
 
+from hcedge.serving.openapi import describe
+from hcedge.serving.protocols import ROUTES
+from hcedge.serving.tokens import Tokens
+
 TOKEN = "open-sesame"
 AUTHORISED = {"Authorization": f"Bearer {TOKEN}"}
+DESCRIPTION = describe(ROUTES, Tokens(TOKEN, None))
+WITHOUT_OCR = "import sys; sys.modules['rapidocr'] = None"  # Its models take most of a server's start.
 
 
 @contextmanager
-def serving(bundle, *options, program=("-m", "hcedge")):
-    """Run `hcedge serve` as a process of its own."""
-    command = [sys.executable, *program, "serve", bundle, "--port", "0", "--device", "cpu", "--precision", "fp32"]
-    environment = os.environ | {"HCEDGE_TOKEN": TOKEN}
+def serving(bundle, *options, prelude=WITHOUT_OCR, port=("--port", "0"), environment=None):
+    """Run `hcedge serve` as a process of its own, after the Python code in `prelude`."""
+    program = f"{prelude}\nfrom hcedge.cli import main; main()"
+    command = [sys.executable, "-c", program, "serve", bundle, *port, "--device", "cpu", "--precision", "fp32"]
+    environment = (environment or os.environ) | {"HCEDGE_TOKEN": TOKEN}
     process = subprocess.Popen([*command, *options], stdout=-1, stderr=subprocess.STDOUT, text=True, env=environment)
     with process:
         try:
-            port = int(logged(process, "Ready").rpartition(":")[2])
-            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, process=process)
+            url = logged(process, "Ready").split()[-1]
+            yield SimpleNamespace(url=url, port=urlsplit(url).port, process=process)
         finally:
             process.kill()
 
@@ -38,7 +48,7 @@ def hosting(app):
     thread = threading.Thread(target=server.run)
     thread.start()
     try:
-        eventually(lambda: server.started)
+        eventually(lambda: server.started or not thread.is_alive())
         port = server.servers[0].sockets[0].getsockname()[1]
         yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port)
     finally:
@@ -56,13 +66,41 @@ def logged(process, words):
     raise AssertionError(f"the server ended without saying {words!r}:\n{''.join(passed)}")
 
 
+def send(server, method, route, **options):
+    """Every answer that a test gets is also checked against the OpenAPI description."""
+    response = requests.request(method, server.url + route, timeout=30, **{"headers": AUTHORISED} | options)
+    if operation := DESCRIPTION["paths"].get(urlsplit(route).path, {}).get(method.lower()):
+        answers, kind = operation["responses"], response.headers["Content-Type"].partition(";")[0]
+        answer = answers.get(str(response.status_code)) or answers[f"{response.status_code // 100}XX"]
+        schema = answer["content"][kind]["schema"] | {"components": DESCRIPTION["components"]}
+        if kind == "application/json":
+            jsonschema.Draft202012Validator(schema).validate(response.json())
+    return response
+
+
 def post(server, image, text="tea", route="/v1/predict", **options):
-    parts = {"files": {"image": ("meme", image)}, "data": {"text": text}, "headers": AUTHORISED} | options
-    return requests.post(server.url + route, timeout=30, **parts)
+    return send(server, "POST", route, **{"files": {"image": ("meme", image)}, "data": {"text": text}} | options)
 
 
-def get(server, route):
-    return requests.get(server.url + route, headers=AUTHORISED, timeout=30)
+def get(server, route, **options):
+    return send(server, "GET", route, **options)
+
+
+def outcome(response):
+    return response.status_code, response.json().get("code")
+
+
+def encoded(image):
+    return base64.b64encode(image).decode()
+
+
+def image_part(image):
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(image)}"}}
+
+
+def tensor(name, *elements):
+    data = [encoded(element) if isinstance(element, bytes) else element for element in elements]
+    return {"name": name, "datatype": "BYTES", "shape": [len(data)], "data": data}
 
 
 def metric(server, name, absent=0):

@@ -1,9 +1,7 @@
 """Moderators' decisions over HTTP."""
 
-import requests
-
 from hcedge import Classifier
-from tests.services.serving.servers import AUTHORISED, metric, post
+from tests.services.serving.servers import metric, post, send
 
 
 def remember(server, pair, **fields):
@@ -11,7 +9,7 @@ def remember(server, pair, **fields):
 
 
 def forget(server, *ids):
-    return requests.delete(f"{server.url}/v1/known", params={"id": ids}, headers=AUTHORISED, timeout=30)
+    return send(server, "DELETE", "/v1/known", params={"id": ids})
 
 
 def test_a_decision_holds_from_the_next_request_in_every_process_until_it_is_forgotten(server, bundle, pair):

@@ -80,7 +80,7 @@ def test_a_model_that_is_out_of_service_is_freed_whether_it_was_replaced_or_fail
         classifier = Classifier(bundle, "cpu", "fp32", threads=1)
         loaded.append(weakref.ref(classifier))
         if broken:
-            classifier.backend.run = lambda _: 1 / 0
+            classifier.decider.decide = lambda *_: 1 / 0
         return classifier
 
     async def run():

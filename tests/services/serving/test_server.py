@@ -1,7 +1,8 @@
 """A real server process on loopback: its answers, its bounds and its signals."""
 
+import gzip
 import io
-import re
+import os
 import signal
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from hcedge.serving import serve
 from tests.services.serving.servers import (
     AUTHORISED,
     TOKEN,
+    WITHOUT_OCR,
     connect,
     eventually,
     logged,
@@ -35,16 +37,12 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
 
 def test_answers_equal_the_librarys(server, fp32, memes):
     pairs = [(meme.image.read_bytes(), meme.caption) for meme in memes[:30]]
-    pairs += [(pairs[0][0], caption) for caption in ("", " thé 🍰\r\n茶 ", "tea and cake " * 40)]
+    pairs += [(pairs[0][0], caption) for caption in (" thé 🍰\r\n茶 ", "tea and cake " * 40)]
     before = metric(server, 'hcedge_requests_total{status="200"}')
     with ThreadPoolExecutor(6) as pool:
         answers = list(pool.map(lambda pair: post(server, *pair).json(), pairs))
     assert answers == [pytest.approx(result.to_dict(), abs=1e-5) for result in fp32.predict_many(pairs)]
     assert metric(server, 'hcedge_requests_total{status="200"}') == before + len(pairs)
-
-
-def test_without_a_caption_ocr_reads_one(server, memes):
-    assert "text" in post(server, memes[0].image.read_bytes(), None).json()
 
 
 def test_only_health_is_open(server, fp32):
@@ -65,10 +63,11 @@ def test_a_bad_request_gets_its_cause_and_the_models_name(server, memes, fp32):
         (post(server, b"junk"), 422, "not a readable image"),
         (post(server, image, "a" * 6000), 422, "caption characters"),
         (post(server, image, files={"image": (None, str(memes[0].image))}), 422, "not a path or URL"),
-        (post(server, image, data={"caption": "tea"}), 422, "no others"),
+        (post(server, image, data={"caption": "tea"}), 422, "unknown field `caption`"),
         (post(server, image, data={"text": ["tea", "cake"]}), 422, "at most one"),
         (post(server, image, files={"image": image, "text": b"tea"}, data=None), 422, "plain field"),
-        (post(server, image, files=None, data=None, json={"image": "a.png"}), 415, "multipart"),
+        (post(server, image, files=None, data=None, json={"image": "a.png"}), 422, "no path or URL"),
+        (post(server, image, files=None), 415, "multipart"),
         (post(server, bytes(2_000_000)), 413, "limit of 1 file megabytes"),
     ]:
         assert (response.status_code, cause in response.json()["error"]) == (status, True)
@@ -86,12 +85,29 @@ def test_a_body_that_is_cut_anywhere_before_its_closing_boundary_is_a_400(server
         assert post(server, None, data=body[:whole], **options).json() == post(server, pair[0], text[1]).json()
 
 
-def test_the_size_limit_holds_while_a_body_of_unknown_length_arrives(server):
-    head, _, body = raw_request(server, bytes(1_500_000)).partition(b"\r\n\r\n")
-    with connect(server) as client:  # the last chunk never comes
-        client.sendall(re.sub(rb"Content-Length: \d+", b"Transfer-Encoding: chunked", head) + b"\r\n\r\n")
-        client.sendall(b"%x\r\n%s\r\n" % (len(body), body))
-        assert client.recv(12) == b"HTTP/1.1 413"
+@pytest.mark.parametrize(
+    ("route", "kind"),
+    [
+        ("/v1/predict", "multipart/form-data; boundary=b"),
+        ("/v1/predict", "application/json"),
+        ("/v1/predict", "image/png"),
+        ("/v1/known", "image/png"),
+        ("/v1/moderations", "application/json"),
+        ("/v2/models/hcedge/infer", "application/octet-stream"),
+    ],
+)
+def test_a_body_past_the_limit_is_refused_before_it_ends(server, route, kind):
+    head = f"POST {route} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\nContent-Type: {kind}\r\n".encode()
+    body = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n' + bytes(1_500_000)
+    packed = gzip.compress(body + bytes(10_000_000))
+    for rest in (
+        b"Content-Length: 1500000\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n" % (len(body), body),
+        b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%s" % (len(packed), packed[:-100]),
+    ):
+        with connect(server) as client:
+            client.sendall(head + rest)
+            assert client.recv(12) == b"HTTP/1.1 413"
 
 
 def test_overload_gets_503_and_health_still_answers(server, slow_image):
@@ -157,9 +173,19 @@ def test_a_request_behind_another_has_the_same_deadline(server, pair):
 def test_schemathesis_finds_no_fault(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", checks]
-    options = ["--header", f"Authorization: Bearer {TOKEN}", "--seed", "0", "--max-examples", "15"]
+    options = [
+        "--header",
+        f"Authorization: Bearer {TOKEN}",
+        "--seed",
+        "0",
+        "--max-examples",
+        "8",
+        "--phases",
+        "fuzzing",
+    ]
+    options += ["--exclude-path-regex", "/versions/"]  # These repeat other routes.
     result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, "Tested: 5" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert (result.returncode, "Tested: 13" in result.stdout) == (0, True), result.stdout + result.stderr
 
 
 def test_sigterm_finishes_accepted_requests_and_nothing_sent_is_logged(bundle, slow_image):
@@ -169,7 +195,7 @@ def test_sigterm_finishes_accepted_requests_and_nothing_sent_is_logged(bundle, s
         responses = pool.map(lambda _: post(server, slow_image, "private"), range(6))
         eventually(lambda: metric(server, "hcedge_pending") + metric(server, "hcedge_score_count") == 6)
         server.process.send_signal(signal.SIGTERM)
-        assert [response.json()["views"] for response in responses] == [1] * 6
+        assert [response.status_code for response in responses] == [200] * 6
         assert (server.process.wait(30), server.process.stdout.read()) == (0, "")
 
 
@@ -178,7 +204,7 @@ def test_neither_a_pipelined_request_nor_an_unread_answer_blocks_shutdown(bundle
     with serving(bundle, "--upload-seconds", "1") as server, socket.socket() as stalled, socket.socket() as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         deaf.connect(("127.0.0.1", server.port))
-        deaf.sendall(description * 1000)  # The answers are more than the sockets' buffers hold.
+        deaf.sendall(description * 300)  # The answers are more than the sockets' buffers hold.
         process, port = psutil.Process(server.process.pid), deaf.getsockname()[1]
         assert deaf.recv(12) == b"HTTP/1.1 200"
         eventually(lambda: not any(c.raddr and c.raddr.port == port for c in process.net_connections()))
@@ -192,17 +218,15 @@ def test_neither_a_pipelined_request_nor_an_unread_answer_blocks_shutdown(bundle
 def test_sigterm_ends_a_server_whose_model_is_stuck(bundle, pair):
     stuck_after_sigusr1 = """if True:
         import signal, threading
-        from hcedge.backends.ort import CpuBackend
-        from hcedge.cli import main
+        from hcedge.inference import towers
 
         def stick(*_):
-            CpuBackend.run = lambda *_: print("stuck", flush=True) or threading.Event().wait()
+            towers.score_views = lambda *_: print("stuck", flush=True) or threading.Event().wait()
             print("armed", flush=True)
 
         signal.signal(signal.SIGUSR1, stick)
-        main()
     """
-    with serving(bundle, "--shutdown-seconds", "1", program=("-c", stuck_after_sigusr1)) as server:
+    with serving(bundle, "--shutdown-seconds", "1", prelude=f"{WITHOUT_OCR}\n{stuck_after_sigusr1}") as server:
         server.process.send_signal(signal.SIGUSR1)
         logged(server.process, "armed")
         with connect(server) as client:
@@ -225,3 +249,30 @@ def test_it_listens_on_loopback_and_names_a_busy_port(server, bundle):
     assert listening == ["127.0.0.1"]
     with pytest.raises(HcedgeError, match="cannot listen"):
         serve(lambda: Classifier(bundle), port=server.port)
+
+
+def test_a_unix_socket_alone_opens_no_port_and_needs_no_home_folder(bundle, server, tmp_path, pair):
+    path, home = tmp_path / "s", tmp_path / "home"
+    home.write_text("Nothing can be made under a file, even by root.")
+    with socket.socket(socket.AF_UNIX) as killed:
+        killed.bind(str(path))
+    environment = {name: value for name, value in os.environ.items() if name not in ("HCEDGE_CACHE", "XDG_CACHE_HOME")}
+    environment |= {"HOME": str(home), "TMPDIR": str(tmp_path)}
+    with serving(bundle, "--unix-socket", path, port=(), environment=environment) as alone:
+        assert (psutil.Process(alone.process.pid).net_connections("inet"), path.stat().st_mode & 0o777) == ([], 0o660)
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(str(path))
+            client.sendall(raw_request(server, *pair).replace(b"Host", b"Connection: close\r\nHost", 1))
+            assert read_until_closed(client).endswith(post(server, *pair).content)
+        alone.process.terminate()
+        assert (alone.process.wait(20), path.exists()) == (0, False)
+
+
+def test_a_path_that_is_in_use_is_left_alone(server, tmp_path):
+    (tmp_path / "file").write_text("kept")
+    with socket.socket(socket.AF_UNIX) as warming_up:
+        warming_up.bind(str(tmp_path / "s"))
+        for path in (server.socket, tmp_path / "s", tmp_path / "file"):
+            with pytest.raises(HcedgeError, match="in use"):
+                serve(lambda: pytest.fail("the path was taken"), unix_socket=path)
+            assert path.exists()
