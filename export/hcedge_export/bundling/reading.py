@@ -1,6 +1,7 @@
 """Gating each variant's OCR: its words and final scores against those of the full-precision reader."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from hcedge.backends.ort import CpuBackend
 from hcedge.backends.probes import probe_errors
 from hcedge.bundle.graphs import GraphFile
 from hcedge.bundle.index import Precision
+from hcedge.bundle.ocr import DETECTOR
 from hcedge.bundle.parity import Parity, Tolerances
 from hcedge.evaluation.gate import MIN_OCR_ROWS, describe_misses
 from hcedge.evaluation.parity import check_reading
@@ -20,6 +22,7 @@ from hcedge.inputs.preprocessing import Preprocessor
 from hcedge.manifests import Meme
 from hcedge_export.bundling.selection import Selection
 from hcedge_export.bundling.specs import VariantSpec
+from hcedge_export.errors import ExportError
 from hcedge_export.ocr import OcrExport
 
 _MEMES = 64
@@ -94,6 +97,8 @@ class OcrGate:
         }
         with Predictor(f"{spec.name} with OCR", preprocessor, backend, self.reference.outputs) as predictor:
             errors = probe_errors(backend, self.probe_arrays, names)
+            if spec.target == "nvidia":
+                self._check_padding(graphs, names, errors, _PROBE_ROOM[precision])
             truth = None if self.selection.truth is None else self.selection.truth[:_MEMES]
             tolerances = self.tolerances[f"{spec.precision}_ocr"]
             parity = (
@@ -106,6 +111,22 @@ class OcrGate:
             passed = parity.status == "passed"
         probes = {graph: (names[graph], _PROBE_GROWTH * error + room) for graph, error in errors.items()}
         return Reading(precision, graphs, probes, parity, passed)
+
+    def _check_padding(
+        self,
+        graphs: Mapping[str, GraphFile],
+        names: Mapping[str, Mapping[str, str]],
+        errors: Mapping[str, float],
+        room: float,
+    ) -> None:
+        """Pad each recogniser's probe to every width, as a GPU does at its start."""
+        recognisers = {name: graph for name, graph in graphs.items() if name != DETECTOR}
+        with closing(CpuBackend(recognisers)) as backend:
+            backend.max_batch = 1
+            padded = probe_errors(backend, self.probe_arrays, {name: names[name] for name in recognisers})
+        for name, error in padded.items():
+            if not error <= _PROBE_GROWTH * errors[name] + room:
+                raise ExportError(f"padding changes what {name} reads, so no GPU can run it: export with --target cpu")
 
     @cached_property
     def _memes(self) -> list[Meme]:
