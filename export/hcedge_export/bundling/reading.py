@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hcedge.arrays import Array
+from hcedge.backends import Backend
 from hcedge.backends.ort import CpuBackend
 from hcedge.backends.probes import probe_errors
 from hcedge.bundle.graphs import GraphFile
@@ -52,7 +53,7 @@ class OcrGate:
     _written: dict[str, dict[str, GraphFile]] = field(default_factory=dict)
 
     def choose(
-        self, spec: VariantSpec, preprocessor: Preprocessor, load: Callable[[Mapping[str, GraphFile]], CpuBackend]
+        self, spec: VariantSpec, preprocessor: Preprocessor, load: Callable[[Mapping[str, GraphFile]], Backend]
     ) -> Reading:
         """Try OCR at the variant's own precision, and then in FP32. `load` adds these graphs to the variant's others.
 
@@ -66,6 +67,10 @@ class OcrGate:
             cause = describe_misses(reading.parity) if reading.parity else ""
             log.info("%s reads captions in FP32, because its %s OCR missed the gate. %s", spec.name, own, cause)
         return self._attempt(spec, "fp32", preprocessor, load)
+
+    def recheck(self, spec: VariantSpec, chosen: Reading, preprocessor: Preprocessor, backend: Backend) -> Reading:
+        """Judge the chosen graphs on another engine's backend, which holds them already and is closed afterwards."""
+        return self._attempt(spec, chosen.precision, preprocessor, lambda _: backend)
 
     @cached_property
     def probe_arrays(self) -> dict[str, Array]:
@@ -82,7 +87,7 @@ class OcrGate:
         spec: VariantSpec,
         precision: Precision,
         preprocessor: Preprocessor,
-        load: Callable[[Mapping[str, GraphFile]], CpuBackend],
+        load: Callable[[Mapping[str, GraphFile]], Backend],
     ) -> Reading:
         name = f"ocr-{spec.target}-{precision}"
         if name not in self._written:
