@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hcedge.inference.remembering import remember
     from hcedge.inputs.limits import Limits
     from hcedge.manifests import Columns, Manifest
+    from hcedge.reports.review import review
     from hcedge.results.writing import write_results
 
 # ONNX Runtime reads this as it loads. Otherwise it reports usage over the network, from a thread that also hangs or
@@ -66,6 +67,7 @@ __all__ = [
     "evaluate",
     "forget",
     "remember",
+    "review",
     "why",
     "write_results",
 ]
@@ -81,6 +83,7 @@ _MODULES = {
     "Manifest": "manifests",
     "Match": "inference.prediction",
     "remember": "inference.remembering",
+    "review": "reports.review",
     "why": "inference.occlusion",
     "DriftMonitor": "evaluation.drift",
     "forget": "inference.known",

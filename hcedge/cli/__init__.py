@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from hcedge import __version__
-from hcedge.cli import measuring, moderating, running, timing, workstation
+from hcedge.cli import measuring, moderating, reviewing, running, timing, workstation
 from hcedge.errors import HcedgeError
 
 
@@ -67,6 +67,6 @@ def main() -> None:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is cleared
 
 
-for _module in (workstation, running, measuring, timing, moderating):
+for _module in (workstation, running, measuring, timing, moderating, reviewing):
     for _command in _module.COMMANDS:
         main.add_command(_quiet(_command))
