@@ -1,13 +1,12 @@
-"""Choosing which frames of an animation to score, at a bounded cost."""
+"""Playing a GIF, or an animated PNG, WebP or AVIF. Each frame is drawn on the one before, so all are decoded."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
-import numpy as np
 from PIL import Image
 
-from hcedge.arrays import Floats
-from hcedge.inputs.limits import Limits
+from hcedge.inputs.appearance import as_seen
+from hcedge.inputs.budget import Budget, animation_cost
+from hcedge.inputs.scenes import CLIP_MEGAPIXELS, THUMBNAIL, Shown
 
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # Viewers show only the first page of the others.
 # Browsers show a frame that states a duration of at most 10 ms for 100 ms.
@@ -18,34 +17,22 @@ def is_animation(image: Image.Image) -> bool:
     return image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False)
 
 
-def sampled_frames(image: Image.Image, limits: Limits) -> Iterator[tuple[int, Image.Image]]:
-    """Yield the frames to score with their numbers. The limits are checked before each frame is decoded."""
-    if not is_animation(image):
-        yield 0, image
-        return
-    durations: list[float] = []
-    with suppress(EOFError):
-        while True:
-            image.seek(len(durations))
-            limits.check_size(*image.size)  # A GIF's later frames can enlarge it.
-            count = len(durations) + 1
-            limits.check(decoded_frames=count, decoded_megapixels=count * image.width * image.height / 1e6)
-            image.load()
-            stated = image.info.get("duration", 0)
-            durations.append(stated if stated > _IGNORED_MILLISECONDS else _DEFAULT_MILLISECONDS)
-    for number in spread_frames(np.array(durations, float), limits.frames):
+def play(image: Image.Image, budget: Budget, *, rewind: bool) -> Iterator[Shown]:
+    """Yield every frame, having paid for all before the first. With `rewind`, leave `image` where it was."""
+    position, start, paid = image.tell(), 0.0, 0.0
+    count: int = image.n_frames  # type: ignore[attr-defined]
+    budget.limits.check(decoded_frames=count)
+    for number in range(count):
         image.seek(number)
-        yield number, image
-
-
-def spread_frames(durations: Floats, count: int) -> list[int]:
-    """Choose the first frame, which previews show, and `count - 1` more at even steps of the running time.
-
-    A frame that is on screen for several steps gives up its spare turns to the frames not yet taken.
-    """
-    waiting = durations.copy()
-    waiting[0] = 0
-    while (wanted := count - np.count_nonzero(waiting == 0)) > 0 and waiting.any():
-        moments = (np.arange(wanted) + 0.5) / wanted * waiting.sum()
-        waiting[np.searchsorted(waiting.cumsum(), moments)] = 0
-    return [int(number) for number in np.flatnonzero(waiting == 0)]
+        budget.limits.check_size(*image.size, in_clip=True)  # A GIF's later frames can enlarge it.
+        if (cost := animation_cost(image)) > paid:
+            budget.spend((cost - paid) * (count - number))
+            paid = cost
+        frame = as_seen(image, CLIP_MEGAPIXELS)
+        stated = image.info.get("duration", 0)
+        seconds = (stated if stated > _IGNORED_MILLISECONDS else _DEFAULT_MILLISECONDS) / 1000
+        thumbnail = frame.resize(THUMBNAIL, Image.Resampling.BOX, reducing_gap=1)
+        yield Shown(number, start, seconds, thumbnail, frame.copy)
+        start += seconds
+    if rewind:
+        image.seek(position)

@@ -1,6 +1,7 @@
-"""Applying a decoded frame's orientation and colour profile as browsers do."""
+"""Applying a decoded frame's orientation and colours as browsers do, at a bounded working size."""
 
 import io
+import math
 from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -25,15 +26,21 @@ _UPRIGHT = {
 _ORIENTATION_SOURCES = frozenset({"exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"})
 _PROFILE_MODES = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}  # Any other mode takes an RGB profile.
 _CACHED_PROFILE_BYTES = 4_000_000
+_BAND_PIXELS = 2_000_000
+_SRGB_GAMMAS = (0.43, 0.48)  # Browsers take a PNG's gamma within 5% of 1 / 2.2 for sRGB.
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def as_seen(image: Image.Image, megapixels: float) -> Image.Image:
     """Return the frame upright and in sRGB, as RGB or, if it has transparency, as RGBA. `image` is not changed.
 
-    The result states no orientation, so no later step can turn it a second time.
+    A frame of more than `megapixels` is reduced by a whole factor. The result has no metadata about its appearance, so
+    no later step can apply that a second time.
     """
     image.load()
-    frame = _to_srgb(_to_eight_bits(image), image.info.get("icc_profile"))
+    factor = math.ceil(math.sqrt(image.width * image.height / 1e6 / megapixels))
+    frame = _to_srgb(_reduced(image, factor) if factor > 1 else _to_eight_bits(image), image.info.get("icc_profile"))
+    if curve := _gamma_curve(image):
+        frame = frame.point(curve * 3 + list(range(256)) * (frame.mode == "RGBA"))
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         frame = frame.transpose(turn)
     elif frame is image and (getattr(image, "is_animated", False) or not _ORIENTATION_SOURCES.isdisjoint(image.info)):
@@ -60,6 +67,28 @@ def _orientation(image: Image.Image) -> int:
             exif.load(image.info["exif"])
             return int(exif.get(ExifTags.Base.Orientation, 1))
     return 1
+
+
+def _reduced(image: Image.Image, factor: int) -> Image.Image:
+    """Work band by band, because a conversion of the whole would take several times the frame's memory."""
+    mode = _PROFILE_MODES.get(image.mode, "L" if image.mode.startswith("I") else "RGB")
+    mode += "A" * image.has_transparency_data
+    small = Image.new(mode, (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+    rows = factor * math.ceil(_BAND_PIXELS / image.width / factor)
+    for top in range(0, image.height, rows):
+        band = _to_eight_bits(image.crop((0, top, image.width, min(top + rows, image.height))))
+        small.paste(_in_mode(band, mode).reduce(factor), (0, top // factor))
+    return small
+
+
+def _gamma_curve(image: Image.Image) -> list[int] | None:
+    """Map a PNG's levels to sRGB by its gAMA chunk, which can hide one picture and bring out another."""
+    gamma = image.info.get("gamma")
+    if not gamma or "srgb" in image.info or image.info.get("icc_profile") or _SRGB_GAMMAS[0] < gamma < _SRGB_GAMMAS[1]:
+        return None
+    light = np.linspace(0, 1, 256) ** (1 / gamma)
+    levels = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return [round(255 * level) for level in levels]
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -4,6 +4,9 @@ import html
 import re
 import string
 
+# Raise this whenever a change to cleaning, disguises or windows alters the tokens of any caption.
+CAPTIONS_VERSION = 1
+
 # Printable ASCII without an HTML entity needs no repair and holds no disguise. Most captions are like that.
 _NOT_PLAIN = re.compile(r"[^\t\n\r -~]|&[#\w]")
 _LONG_NUMERIC_ENTITY = re.compile(r"&#0*([0-9]{1,8})[0-9]*")

@@ -11,20 +11,30 @@ _MID_GREY = (128, 128, 128)  # White and black lettering both stay visible on it
 
 
 class Frame:
-    """An upright sRGB frame. It is searched for pictures once, when they are first asked for."""
+    """An upright sRGB frame at the working size. It is searched for pictures once, when they are first asked for."""
 
-    def __init__(self, image: Image.Image, number: int = 0, *, reduced: bool = False) -> None:
+    def __init__(
+        self, image: Image.Image, number: int = 0, *, seconds: float = 0, scored: bool = True, reduced: bool = False
+    ) -> None:
         self.number = number
+        self.seconds = seconds
+        """How long its scene is on screen in all. It is 0 for a still image."""
+        self.scored = scored
+        """Whether the tower sees it. The other frames of a clip are for OCR alone."""
         self.reduced = reduced
         """Whether it is a JPEG that was decoded at a fraction of its size."""
         self.image = image
         """The pixels in RGB or, if the frame has transparency, in RGBA."""
-        self.flat = image
-        """The pixels in RGB, with any transparency composited on mid-grey."""
-        if image.mode != "RGB":
-            self.flat = Image.new("RGB", image.size, _MID_GREY)
-            self.flat.paste(image, mask=image)
+        self._flat = image if image.mode == "RGB" else None
         self._pictures: list[Box] | None = None
+
+    @property
+    def flat(self) -> Image.Image:
+        """The pixels in RGB, with any transparency composited on mid-grey."""
+        if self._flat is None:
+            self._flat = Image.new("RGB", self.image.size, _MID_GREY)
+            self._flat.paste(self.image, mask=self.image)
+        return self._flat
 
     @property
     def pictures(self) -> list[Box]:

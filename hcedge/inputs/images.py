@@ -1,5 +1,6 @@
 """Turning a file, bytes, a PIL image or an array into the upright sRGB frames that a browser would show."""
 
+import errno
 import hashlib
 import os
 import stat
@@ -12,11 +13,12 @@ from PIL import Image
 
 from hcedge.arrays import Pixels
 from hcedge.errors import HcedgeError, InferenceError, InputError
-from hcedge.inputs import decoding, video
-from hcedge.inputs.animations import sampled_frames
+from hcedge.inputs import animations, decoding, video
 from hcedge.inputs.appearance import as_seen
+from hcedge.inputs.budget import Budget
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
+from hcedge.inputs.scenes import Clip, choose_frames
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
 
@@ -24,6 +26,8 @@ ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Im
 DECODING_VERSION = 2
 
 _SUFFIXES_BEYOND_PILLOW = (".heic", ".heif", ".mp4", ".webm")
+# These say that the path is wrong. Any other failure to read a file, such as too many open files, is the machine's.
+_BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
 
 def read_file(path: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:
@@ -38,8 +42,10 @@ def read_file(path: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"cannot read {os.fspath(path)}: {cause}", code="missing_file") from error
+        fault = f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', error)}"
+        if isinstance(error, OSError) and error.errno not in _BAD_PATH:
+            raise InferenceError(fault) from error
+        raise InputError(fault, code="missing_file") from error
     raise InputError(f"cannot read {os.fspath(path)}: it is not a regular file", code="missing_file")
 
 
@@ -62,31 +68,29 @@ def is_image(path: Path) -> bool:
 
 
 def frames(source: ImageSource, limits: Limits, enough: int | None = None) -> Iterator[Frame]:
-    """Yield the frames to score. A JPEG is decoded at a fraction of its size if `enough` pixels a side are left."""
+    """Yield the frames that the tower scores."""
+    return iter(decode(source, Budget(limits), enough).scored)
+
+
+def decode(source: ImageSource, budget: Budget, enough: int | None = None) -> Clip:
+    """Decode an upload once. A JPEG is decoded at a fraction of its size if `enough` pixels a side are left."""
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image | np.ndarray):
         raise TypeError(f"an image is a path, bytes, a PIL image or a uint8 array, not {type(source).__name__}")
     with blame("decode the image"):
-        for number, stored in _stored_frames(source, limits, enough):
-            yield Frame(as_seen(stored), number, reduced=stored.info.get("reduced", False))
-
-
-def _stored_frames(source: ImageSource, limits: Limits, enough: int | None) -> Iterator[tuple[int, Image.Image]]:
-    """Yield the frames to score as the file stores them, before orientation and colour are applied."""
-    if isinstance(source, Image.Image | np.ndarray):
-        image = source if isinstance(source, Image.Image) else _from_array(source)
-        limits.check_size(*image.size)
-    else:
-        data = read_file(source, limits) if isinstance(source, str | os.PathLike) else source
-        limits.check(file_megabytes=len(data) / 1e6)
-        data = bytes(data)
-        if container := video.container_of(data):
-            yield from video.sampled_frames(data, container, limits)
-            return
-        image = decoding.open_image(data, limits, enough)
-    position = image.tell()
-    yield from sampled_frames(image, limits)
-    if image is source and image.tell() != position:
-        image.seek(position)
+        if isinstance(source, Image.Image | np.ndarray):
+            image = source if isinstance(source, Image.Image) else _from_array(source)
+            budget.limits.check_size(*image.size)
+        else:
+            data = read_file(source, budget.limits) if isinstance(source, str | os.PathLike) else source
+            budget.limits.check(file_megabytes=len(data) / 1e6)
+            data = bytes(data)
+            if container := video.container_of(data):
+                return video.decode(data, container, budget)
+            image = decoding.open_image(data, budget, enough)
+        if animations.is_animation(image):
+            return choose_frames(animations.play(image, budget, rewind=image is source), budget)
+        reduced = image is not source and image.info.pop("reduced", False)
+        return Clip([Frame(as_seen(image, decoding.STILL_MEGAPIXELS), reduced=reduced)])
 
 
 def _from_array(array: Pixels) -> Image.Image:
@@ -100,7 +104,10 @@ def _from_array(array: Pixels) -> Image.Image:
 
 @contextmanager
 def blame(task: str) -> Iterator[None]:
-    """Say whose fault a failure is. What one meme causes is that meme's error, so that it cannot end a whole job."""
+    """Say whose fault a failure is. What one meme causes is that meme's error, so that it cannot end a whole job.
+
+    Memes are decoded in memory, so an error from the operating system or from an import is never theirs.
+    """
     try:
         yield
     except HcedgeError:
@@ -108,6 +115,14 @@ def blame(task: str) -> Iterator[None]:
     except MemoryError as error:
         raise InferenceError(f"this machine has too little memory to {task}") from error
     except Image.DecompressionBombError as error:
-        raise InputError(f"the image is far past the limit of megapixels. Pillow says: {error}") from error
+        raise InputError("the image is far past the limit of megapixels", code="past_limit") from error
     except Exception as error:  # The decoders raise a dozen types on damaged files.
+        if _is_the_machines(error):
+            raise InferenceError(f"this machine failed to {task}: {error}") from error
         raise InputError(f"cannot {task}: {error}") from error
+
+
+def _is_the_machines(error: BaseException) -> bool:
+    if isinstance(error, ImportError) or (isinstance(error, OSError) and error.errno):
+        return True
+    return error.__cause__ is not None and _is_the_machines(error.__cause__)

@@ -5,28 +5,32 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 
-import numpy as np
 from PIL import Image
 
 from hcedge.errors import InputError
-from hcedge.inputs.limits import Limits
+from hcedge.inputs.budget import SCAN_COST, Budget
 
 _START_OF_SCAN, _END_OF_IMAGE, _FIRST_RESTART = 0xDA, 0xD9, 0xD0
 _RESTART_MARKERS = 8
 _COEFFICIENTS = 64
 _MAX_SEGMENTS = 100_000
+_CHEAP_MEGAPIXELS = 20  # Scans of no more than this in all are not worth counting exactly.
+_HELD_COST = 8  # With several scans, the decoder holds every coefficient of the image in memory.
+_ARITHMETIC, _ARITHMETIC_SLOWNESS = frozenset(range(0xC9, 0xCC)), 40  # Such a file can pack a busy block into a bit.
 # Any marker but those that stand alone: a stuffed zero, TEM, the restart markers, the start of the image and padding.
 _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
 
 
-def check_scans(data: bytes, megapixels: float, limits: Limits) -> None:
-    """Refuse a file with too many scans. A scan can take ten bytes, and the decoder visits every block for each one."""
-    values = np.frombuffer(data, np.uint8)
-    scans = int(np.count_nonzero((values[:-1] == 0xFF) & (values[1:] == _START_OF_SCAN)))
-    if scans > limits.scans or scans * megapixels > limits.scanned_megapixels:
-        # That quick count includes the same bytes in thumbnails, metadata and the video of a motion photo.
-        scans = sum(marker == _START_OF_SCAN for marker, _ in _segments(data))
-        limits.check(scans=scans, scanned_megapixels=scans * megapixels)
+def check_scans(data: bytes, megapixels: float, budget: Budget) -> None:
+    """Pay for the file's scans. A scan can take ten bytes, and the decoder visits every block for each one."""
+    if megapixels * (scans := data.count(b"\xff\xda")) <= _CHEAP_MEGAPIXELS and scans <= budget.limits.scans:
+        return
+    # That quick count includes the same bytes in thumbnails, metadata and the video of a motion photo.
+    markers = [marker for marker, _ in _segments(data)]
+    scans = markers.count(_START_OF_SCAN)
+    budget.limits.check(scans=scans, scanned_megapixels=scans * megapixels)
+    slowness = 1 if _ARITHMETIC.isdisjoint(markers) else _ARITHMETIC_SLOWNESS
+    budget.spend(SCAN_COST * scans * megapixels * slowness + _HELD_COST * megapixels * (scans > 1))
 
 
 def lacks_end_marker(data: bytes) -> bool:
@@ -67,7 +71,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
         if not (match := _SEGMENT.search(data, position)):
             return
         if count > _MAX_SEGMENTS:
-            raise InputError(f"the JPEG has over {_MAX_SEGMENTS} segments, as no ordinary image does")
+            raise InputError(f"the JPEG has over {_MAX_SEGMENTS} segments, past the limit", code="past_limit")
         marker, start = match[0][1], match.end()
         position = start + int.from_bytes(data[start : start + 2], "big")
         yield marker, data[start + 2 : position]

@@ -7,19 +7,23 @@ from hcedge.errors import InputError
 
 @dataclass(frozen=True)
 class Limits:
-    """A meme past one of these limits is refused. The exception is `frames`: a longer animation is sampled."""
+    """A meme past one of these limits is refused. The exception is `frames`, past which scenes are skipped."""
 
     file_megabytes: float = 64
     megapixels: float = 100
     caption_characters: int = 5000
-    frames: int = 8
-    """How many frames of an animation are scored."""
-    decoded_frames: int = 1000
-    """How many frames an animation may have. Reaching a frame means decoding all those before it."""
-    decoded_megapixels: float = 500
-    """The pixels of all of an animation's frames together."""
+    frames: int = 16
+    """How many frames of a clip are scored."""
+    seconds: float = 300
+    """How long a video may run."""
+    clip_megapixels: float = 10
+    """One frame of an animation or a video. A decoder holds up to 17 of them."""
+    decoded_frames: int = 20_000
+    """How many frames a clip may have."""
+    decoded_megapixels: float = 900
+    """The work of decoding and scoring, in megapixels of H.264 video. A longer video is decoded in part."""
     views: int = 256
-    """The scored frames times the caption's windows."""
+    """The scored pictures times the caption's windows."""
     side_pixels: int = 65_535
     """The width or the height. Resizing takes memory in proportion to the longer side, whatever the area."""
     scans: int = 100
@@ -39,8 +43,9 @@ class Limits:
                 fault = f"{amount:.10g} {name.replace('_', ' ')} is past the limit of {limit:g}"
                 raise InputError(fault, code="past_limit", remedy=f"Raise the limit {name} to allow it")
 
-    def check_size(self, width: int, height: int) -> None:
+    def check_size(self, width: int, height: int, *, in_clip: bool = False) -> None:
         """Refuse a frame that is empty or too large."""
         if not (width and height):
             raise InputError("the image has no pixels")
-        self.check(megapixels=width * height / 1e6, side_pixels=max(width, height))
+        megapixels = width * height / 1e6
+        self.check(megapixels=megapixels, side_pixels=max(width, height), clip_megapixels=megapixels * in_clip)

@@ -14,13 +14,21 @@ from hcedge.bundle.index import Bundle, Variant
 from hcedge.bundle.ocr import OcrSettings
 from hcedge.bundle.settings import Preprocessing
 from hcedge.errors import InferenceError, UnreadTextError
-from hcedge.inputs import images, ocr, tokens
+from hcedge.inputs import captions, images, ocr, tokens
+from hcedge.inputs.budget import WINDOW_COST, Budget
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.images import ImageSource, blame
 from hcedge.inputs.limits import Limits
+from hcedge.inputs.pictures import PICTURES_VERSION
+from hcedge.inputs.scenes import Clip
+
+RULES_VERSION = f"{images.DECODING_VERSION}.{PICTURES_VERSION}.{captions.CAPTIONS_VERSION}.{ocr.OCR_VERSION}"
+"""Changes whenever a release would give the towers other inputs for the same upload."""
 
 OVERSAMPLING = 2  # Reduced decoding leaves at least this many pixels for each of the tower's, along each side.
 _LEAST_OVERSAMPLING = 1.5  # If it leaves fewer for a picture inside the frame, the file is decoded again in full.
+# So many windows cost the budget nothing. A given caption also has the time that OCR would have taken.
+_FREE_WINDOWS, _FREE_WINDOWS_WITHOUT_OCR = 16, 150
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class PreparedMeme:
     """Why OCR could not read the lettering. The caption is then empty, so only a flag can be believed."""
     skipped_scenes: int = 0
     """How many scenes of a clip were left out to keep within the limits."""
+    further_captions: tuple[str, ...] = ()
+    """Other text that came with the meme, such as a post's title. Its windows follow the caption's."""
     source: ImageSource | None = field(default=None, repr=False, compare=False)
     """The image as the caller gave it. Only a meme that has been through a predictor's queue has this."""
 
@@ -77,6 +87,8 @@ class Preprocessor:
         threads: int | None,
     ) -> "Preprocessor":
         """Build the preprocessor that this variant passed the gate with."""
+        if bundle.ocr:
+            ocr.check_programs(bundle.ocr)
         return cls(
             bundle.preprocessing,
             bundle.load_tokenizer(folder),
@@ -107,31 +119,48 @@ class Preprocessor:
         Each callback gets a tower's input as soon as it is ready: `on_windows` once, and `on_pictures` for each frame.
         A given caption is ready before the image is decoded, and the pictures before OCR reads them.
         """
+        budget = Budget(self.limits)
         further = [window for text in further_captions for window in self.windows(text)]
-        if caption is not None:
-            on_windows(windows := self.windows(caption) + further)
-        numbers, pixels, text, unread = [], [], None, None
-        frames = self._decode(image, reduced=self.reduced_decoding and caption is not None)
+
+        def start_windows(text: str, free: int, pictures: int) -> list[Tokens]:
+            windows = self.windows(text) + further
+            self.limits.check(views=pictures * len(windows))
+            budget.spend(WINDOW_COST * max(len(windows) - free, 0))
+            on_windows(windows)
+            return windows
+
+        windows = [] if caption is None else start_windows(caption, _FREE_WINDOWS_WITHOUT_OCR, 1)
+        clip = self._decode(image, budget, reduced=self.reduced_decoding and caption is not None)
         with blame("prepare the meme"):
-            for frame in frames:
-                on_pictures(pictures := frame.squashed(self.settings, fast=self.fast_resize))
-                numbers += [frame.number] * len(pictures)
-                pixels += pictures
+            parts = [(frame, frame.squashed(self.settings, fast=self.fast_resize)) for frame in clip.scored]
+        shown = [frame for frame, pictures in parts for _ in pictures]
+        self.limits.check(views=len(shown) * len(windows))
+        for _, pictures in parts:
+            on_pictures(pictures)
+        text, unread = None, None
+        if caption is None:
             try:
-                text = self._read(frames) if caption is None else None
+                text = self._read(clip.frames)
             except UnreadTextError as error:
                 unread = copy.copy(error)  # The original's traceback holds the decoded frames.
-        if caption is None:
-            on_windows(windows := self.windows(text or "") + further)
-        self.limits.check(views=len(pixels) * len(windows))
-        return PreparedMeme(np.stack(pixels), numbers, windows, text, caption or text or "", unread)
+            windows = start_windows(text or "", _FREE_WINDOWS, len(shown))
+        return PreparedMeme(
+            np.stack([picture for _, pictures in parts for picture in pictures]),
+            [frame.number for frame in shown],
+            windows,
+            text,
+            caption or text or "",
+            unread,
+            clip.skipped_scenes,
+            tuple(further_captions),
+        )
 
     def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
         meme = self.prepare(image, "")
         return meme.frame_numbers, meme.pixels
 
     def read_caption(self, image: ImageSource) -> str:
-        return self._read(self._decode(image, reduced=False))
+        return self._read(self._decode(image, Budget(self.limits), reduced=False).frames)
 
     def windows(self, caption: str) -> list[Tokens]:
         if not isinstance(caption, str):
@@ -140,13 +169,14 @@ class Preprocessor:
         with blame("read the caption"):
             return tokens.caption_windows(caption, self.tokenizer, self.settings)
 
-    def _decode(self, image: ImageSource, *, reduced: bool) -> list[Frame]:
+    def _decode(self, image: ImageSource, budget: Budget, *, reduced: bool) -> Clip:
         size = self.settings.image_size
-        frames = list(images.frames(image, self.limits, OVERSAMPLING * size if reduced else None))
-        boxes = (box for frame in frames if frame.reduced for box in frame.boxes(self.settings))
+        clip = images.decode(image, budget, OVERSAMPLING * size if reduced else None)
+        with blame("prepare the meme"):
+            boxes = [box for frame in clip.frames if frame.reduced for box in frame.boxes(self.settings)]
         if any(min(box.width, box.height) < _LEAST_OVERSAMPLING * size for box in boxes):
-            return self._decode(image, reduced=False)
-        return frames
+            return images.decode(image, Budget(self.limits))  # The caption is given, so OCR's time is spare.
+        return clip
 
     @blame("read the caption")
     def _read(self, frames: Sequence[Frame]) -> str:

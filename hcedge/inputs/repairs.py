@@ -9,7 +9,8 @@ _PNG_SIGNATURE_BYTES = 8
 _PNG_CHUNK_OVERHEAD = 12  # A length, a name and a checksum surround the body.
 _MAX_PNG_CHUNKS = 100_000
 _PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT")
-_APPEARANCE_CHUNKS = (b"tRNS", b"eXIf", b"iCCP")
+_APPEARANCE_CHUNKS = (b"tRNS", b"eXIf", b"iCCP", b"gAMA", b"sRGB")
+_FIXED_BYTES = {b"gAMA": 4, b"sRGB": 1}
 _IPMA_HEADER = struct.Struct(">I4s4sI")  # The box's size, its name, its version and flags, and its number of entries.
 
 
@@ -31,7 +32,7 @@ def _is_sound(name: bytes, body: bytes, checksum: bytes) -> bool:
     if zlib.crc32(name + body) != int.from_bytes(checksum, "big"):
         return False
     if name != b"iCCP":
-        return True
+        return len(body) == _FIXED_BYTES.get(name, len(body))
     _, _, rest = body.partition(b"\0")  # The profile's name is followed by the compression method, which must be 0.
     inflater = zlib.decompressobj()
     try:

@@ -17,7 +17,7 @@ from hcedge.arrays import Floats, Pixels, Tokens
 from hcedge.backends import Backend
 from hcedge.backends.ort import CpuBackend
 from hcedge.bundle.graphs import GraphFile
-from hcedge.errors import InputError
+from hcedge.errors import InputError, UnreadTextError
 from hcedge.host.progress import log, progress
 from hcedge.inference.score_table import Failure
 from hcedge.inference.towers import Features, encode_frames, encode_windows
@@ -80,22 +80,36 @@ def extract_features(
 
 
 def read_memes(memes: Sequence[Meme], preprocessor: Preprocessor, cache: FeatureCache) -> list[ReadMeme | Failure]:
-    """Hash each image, and tokenize each caption. OCR reads those that are missing and not in the cache."""
+    """Hash each image, and tokenize each caption. OCR reads those that are missing and not in the cache.
+
+    A meme whose text OCR cannot read gets the empty caption, as it does at run time.
+    """
+    unread: list[Meme] = []
     no_words = preprocessor.windows("")
     reader_version = memoised(lambda: ocr.reader_version(preprocessor.ocr_scripts))
+
+    def read_caption(meme: Meme) -> str:
+        try:
+            return preprocessor.read_caption(meme.image)
+        except UnreadTextError:
+            unread.append(meme)
+            return ""
 
     def read(meme: Meme) -> ReadMeme | Failure:
         try:
             image_hash, caption = images.content_hash(meme.image, preprocessor.limits), meme.caption
             if caption is None:
-                key = _digest((image_hash, _decoding(preprocessor), reader_version()))
-                caption = cache.caption(key, lambda: preprocessor.read_caption(meme.image))
+                key = _digest((image_hash, _decoding(preprocessor), PICTURES_VERSION, reader_version()))
+                caption = cache.caption(key, lambda: read_caption(meme))
             windows = preprocessor.windows(caption)
         except InputError as error:
             return Failure(meme.id, str(error))
         return ReadMeme(meme, Content(image_hash, "" if windows == no_words else _digest(windows)), caption, windows)
 
-    return list(map(read, progress(memes, "Reading")))
+    results = list(map(read, progress(memes, "Reading")))
+    if unread:
+        log.info("OCR cannot read the text of %d memes, so they have the empty caption", len(unread))
+    return results
 
 
 def compute_features(

@@ -97,3 +97,21 @@ def test_palette_and_grey_files_go_through_their_profiles():
 )
 def test_an_srgb_damaged_or_unfitting_profile_changes_nothing(icc):
     assert np.array_equal(seen(encoded(PICTURE, icc_profile=icc))[0], PICTURE)
+
+
+def with_gamma(png, gamma, before=b"IDAT"):
+    return with_chunk(png, chunk(b"gAMA", struct.pack(">I", round(gamma * 100_000))), before)
+
+
+@pytest.mark.parametrize("gamma", [1, 0.25, 0.023])
+def test_a_pngs_gamma_is_applied(gamma):
+    greys = np.arange(120, 256, 15, dtype=np.uint8)[None]
+    stored = encoded(np.rint(255 * linear(greys) ** gamma).astype(np.uint8))
+    for data in (stored, with_chunk(stored, chunk(b"tEXt", b"a\0b", damaged=True))):
+        assert np.abs(seen(with_gamma(data, gamma))[0][..., 0] - greys.astype(int)).max() <= 2 + 0.2 / gamma
+
+
+def test_a_gamma_that_browsers_ignore_changes_nothing():
+    overridden = with_gamma(with_chunk(PNG, chunk(b"sRGB", b"\0")), 1)
+    for data in (with_gamma(PNG, 1 / 2.2), with_gamma(PNG, 0), with_gamma(PNG, 1, b"IEND"), overridden):
+        assert np.array_equal(seen(data)[0], PICTURE)

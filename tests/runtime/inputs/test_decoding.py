@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from hcedge import InputError
-from hcedge.inputs import decoding
 from tests.runtime.inputs.pictures import PICTURE, chunk, encoded, seen, with_chunk
 
 JPEGS = {
@@ -63,6 +62,23 @@ def test_a_png_with_rows_missing_is_an_error():
         seen(data[: len(data) // 2])
 
 
+def png_of(rows, interlaced=False):
+    """Write the first `rows` rows of PICTURE in a stream that ends properly."""
+    passes = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
+    parts = [PICTURE[top::down, left::across] for top, down, left, across in passes] if interlaced else [PICTURE]
+    lines = [b"\0" + row.tobytes() for part in parts for row in part]
+    header = chunk(b"IHDR", struct.pack(">2I5B", 30, 20, 8, 2, 0, 0, interlaced))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"".join(lines[:rows]))) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+def test_a_png_whose_pixels_end_early_is_truncated(interlaced):
+    assert np.array_equal(seen(png_of(None, interlaced))[0], PICTURE)
+    for rows in (1, 10, -1):
+        with pytest.raises(InputError, match="truncated"):
+            seen(png_of(rows, interlaced))
+
+
 def test_an_avif_from_early_libavif_keeps_its_alpha():
     data = encoded(RGBA, "AVIF")
     start = data.index(b"ipma") - 4
@@ -95,16 +111,16 @@ def test_bytes_in_metadata_or_after_the_image_are_not_scans():
     assert seen(encoded(PICTURE, "JPEG", comment=lookalikes) + lookalikes, scans=1)
 
 
-def test_a_file_of_countless_tiny_pieces_is_refused(monkeypatch):
-    monkeypatch.setattr(decoding, "_MAX_READS", 1000)
+def test_a_file_of_countless_tiny_pieces_is_refused():
     gif, jpeg = encoded(PICTURE, "GIF", comment=b"tea"), JPEGS["baseline"]
     for data in (
         with_chunk(encoded(PICTURE), chunk(b"IDAT", b"") * 1000),
         jpeg[:20] + bytes(2000) + jpeg[20:],
         gif.replace(b"\3tea", b"\1t" * 1000),
     ):
-        with pytest.raises(InputError, match="tiny pieces"):
-            seen(data)
+        with pytest.raises(InputError, match="limit decoded_megapixels"):
+            seen(data, decoded_megapixels=0.5)
+    assert seen(jpeg, decoded_megapixels=0.5)
 
 
 FILES = [*JPEGS.values(), *(encoded(RGBA, kind) for kind in ("PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"))]

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
 
 from hcedge import InputError, Limits
-from hcedge.inputs import images
+from hcedge.inputs import appearance, decoding, images
 from hcedge.inputs.resizing import squash
 from tests.runtime.inputs.pictures import PICTURE, encoded, seen
 
 
 def animation(durations, kind="GIF"):
-    frames = [Image.new("RGB", (8, 8), (5 * i % 256, 5 * i // 256 * 20, 0)) for i in range(len(durations))]
+    frames = [Image.new("RGB", (8, 8), (40 * (i % 7), 40 * (i // 7), 0)) for i in range(len(durations))]
     return encoded(frames[0], kind, save_all=True, append_images=frames[1:], duration=durations, lossless=True)
 
 
@@ -86,17 +86,6 @@ def test_every_mode_and_size_becomes_the_towers_square(mode, width, height, rand
     (frame,) = images.frames(image, Limits())
     pixels = squash(frame.flat, 16)
     assert (pixels.shape, pixels.dtype, image.tobytes()) == ((16, 16, 3), np.uint8, before)
-
-
-@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP"])
-def test_frames_are_sampled_by_time_on_screen(kind):
-    durations = [20] * 40
-    durations[27] = 5000
-    frames = seen(animation(durations, kind))
-    assert len(frames) == 8
-    assert {0, 27} <= set(frames)
-    assert max(frames) > 32
-    assert all(pixels[0, 0, 0] == 5 * number for number, pixels in frames.items())
 
 
 def test_a_short_animation_is_scored_whole_and_left_as_it_was():
@@ -191,16 +180,29 @@ def test_a_pipe_is_refused_without_waiting(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "limit", [{"file_megabytes": 1e-4}, {"megapixels": 1e-5}, {"decoded_frames": 9}, {"decoded_megapixels": 6e-4}]
+    "limit",
+    [
+        {"file_megabytes": 1e-4},
+        {"megapixels": 1e-5},
+        {"clip_megapixels": 1e-5},
+        {"decoded_frames": 9},
+        {"decoded_megapixels": 1},
+    ],
 )
 def test_each_limit_refuses_by_name(limit):
-    with pytest.raises(InputError, match=next(iter(limit))):
+    with pytest.raises(InputError, match=next(iter(limit))) as raised:
         seen(animation([50] * 10), **limit)
+    assert (raised.value.code, "Raise" in raised.value.fault) == ("past_limit", False)
 
 
-def test_a_gif_is_refused_before_all_its_frames_are_counted():
-    with pytest.raises(InputError, match=r"^6 decoded frames is past"):
-        seen(animation([50] * 40), decoded_frames=5)
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "1", "I;16", "CMYK"])
+def test_a_frame_past_the_working_size_looks_as_it_would_below_it(mode, monkeypatch):
+    source = Image.fromarray(np.dstack([PICTURE, PICTURE[::-1, :, 0]]))
+    small = Image.fromarray(PICTURE[..., 0].astype(np.uint16) * 257) if mode == "I;16" else source.convert(mode)
+    expected = seen(small)[0]
+    monkeypatch.setattr(decoding, "STILL_MEGAPIXELS", 1e-3)
+    monkeypatch.setattr(appearance, "_BAND_PIXELS", 1000)
+    assert np.abs(seen(small.resize((90, 60), Image.Resampling.NEAREST))[0] - expected.astype(int)).max() <= 2
 
 
 def test_a_gif_cannot_outgrow_the_limit_in_a_later_frame():

@@ -1,4 +1,6 @@
+import errno
 import io
+import sys
 from dataclasses import replace
 
 import msgspec
@@ -8,6 +10,7 @@ from PIL import Image
 
 from hcedge import InferenceError, InputError
 from hcedge.inputs import images, resizing, tokens
+from tests.runtime.inputs.pictures import PICTURE, encoded, seen
 
 
 def with_views(preprocessor, **changes):
@@ -19,7 +22,15 @@ def noise(size):
 
 
 @pytest.mark.parametrize(("module", "step"), [(resizing, "squash"), (tokens, "caption_windows")])
-@pytest.mark.parametrize(("raised", "reported"), [(OverflowError, InputError), (MemoryError, InferenceError)])
+@pytest.mark.parametrize(
+    ("raised", "reported"),
+    [
+        (OverflowError, InputError),
+        (MemoryError, InferenceError),
+        (ImportError, InferenceError),
+        (OSError(errno.ENOSPC, "No space left"), InferenceError),
+    ],
+)
 def test_whatever_preparing_one_meme_raises_is_that_rows_error(
     fp32, memes, monkeypatch, module, step, raised, reported
 ):
@@ -36,11 +47,34 @@ def test_whatever_preparing_one_meme_raises_is_that_rows_error(
     assert [code for code in codes if code] == [reported.code]
 
 
+def test_too_many_open_files_are_not_the_memes_fault(memes, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("pathlib.Path.read_bytes", fail)
+    with pytest.raises(InferenceError, match="Too many open files"):
+        seen(memes[0].image)
+
+
+def test_a_decoder_that_does_not_load_is_not_the_memes_fault(monkeypatch):
+    data = encoded(PICTURE, "WEBP")
+    monkeypatch.setitem(sys.modules, "PIL._webp", None)
+    with pytest.raises(InferenceError, match="_webp"):
+        seen(data)
+
+
+def test_too_many_windows_are_refused_before_the_text_tower_starts(fp32):
+    started = []
+    with pytest.raises(InputError, match="past the limit"):
+        fp32.preprocessor.prepare(PICTURE, "", ["tea"] * 280, on_windows=started.append)
+    assert not started
+
+
 def test_an_upload_with_no_caption_is_decoded_once(fp32, memes, monkeypatch):
     pytest.importorskip("rapidocr")
-    original, calls = images.frames, []
+    original, calls = images.decode, []
     monkeypatch.setattr(
-        images, "frames", lambda *arguments, **options: calls.append(None) or original(*arguments, **options)
+        images, "decode", lambda *arguments, **options: calls.append(None) or original(*arguments, **options)
     )
     prepared = fp32.preprocessor.prepare(memes[0].image, None)
     assert len(calls) == 1

@@ -8,81 +8,108 @@ import pytest
 
 from hcedge import InputError
 from hcedge.inputs import images
-from tests.runtime.inputs.pictures import seen
+from tests.runtime.inputs.clips import CODECS, add_track, clip, decoded, scene, scores, shows, write_track
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*these options")
 
-FORMS = [("mp4", "libx264"), ("webm", "libvpx-vp9"), ("webm", "libvpx")]
+MEME, SCENES = scene(1000), [scene(seed) for seed in range(10)]
+MATRICES = {
+    (0, -1, 1, 0): np.rot90(MEME),
+    (0, 1, -1, 0): np.rot90(MEME, -1),
+    (-1, 0, 0, -1): MEME[::-1, ::-1],
+    (-1, 0, 0, 1): MEME[:, ::-1],
+    (1, 0, 0, -1): MEME[::-1],
+    (0, 1, 1, 0): MEME.transpose(1, 0, 2),
+    (0, -1, -1, 0): MEME[::-1, ::-1].transpose(1, 0, 2),
+}
 
 
-def video(container="mp4", codec="libx264", durations=(20,) * 40, rotation=0, folder=None):
-    """Frame N has 5 N of red in its left half. With a folder, an MP4's index comes first, as on the web."""
-    target = str(folder / "clip") if folder else io.BytesIO()
-    with av.open(target, "w", format=container, options={"movflags": "faststart"} if folder else {}) as file:
-        stream = file.add_stream(codec, rate=50, options={"crf": "4", "b": "1M", "threads": "1"})
-        encoder = stream.codec_context
-        encoder.width, encoder.height, encoder.time_base = 64, 32, Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
-        for number, start in enumerate(np.cumsum([0, *durations[:-1]])):
-            pixels = np.full((32, 64, 3), 255, np.uint8)
-            pixels[:, :32] = (5 * number, 100, 50)
-            frame = av.VideoFrame.from_ndarray(pixels)
-            frame.pts = int(start)
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
-    return (folder / "clip").read_bytes() if folder else target.getvalue()
+@pytest.mark.parametrize("kind", CODECS)
+def test_a_short_video_is_scored_whole(kind):
+    frames = decoded(clip(kind, SCENES[:3])).scored
+    assert [frame.number for frame in frames] == [0, 1, 2]
+    assert all(map(shows, frames, SCENES))
 
 
-@pytest.mark.parametrize(("container", "codec"), FORMS)
-def test_frames_are_sampled_by_time_on_screen(container, codec):
-    durations = [20] * 40
-    durations[27] = 5000
-    frames = seen(video(container, codec, durations))
-    assert len(frames) == 8
-    assert {0, 27} <= set(frames)
-    assert max(frames) > 32
-    for number, pixels in frames.items():
-        assert pixels[16, 8].tolist() == pytest.approx([5 * number, 100, 50], abs=4)
-
-
-def test_a_short_video_is_scored_whole_and_known_by_its_content(tmp_path):
-    assert list(seen(video(durations=[100] * 3, folder=tmp_path))) == [0, 1, 2]
+def test_a_video_is_known_by_its_content(tmp_path):
+    clip("h264", [MEME], target=tmp_path / "clip")
     assert images.is_image(tmp_path / "clip")
 
 
-def test_a_phones_rotation_is_applied():
-    pixels = seen(video(durations=[100], rotation=90))[0]  # A quarter turn anticlockwise takes the left to the bottom.
-    assert pixels.shape == (64, 32, 3)
-    assert pixels[8, 16, 0] > 240 > 10 > pixels[56, 16, 0]
+@pytest.mark.parametrize("matrix", MATRICES, ids=str)
+def test_the_whole_display_matrix_is_applied(matrix):
+    a, b, c, d = (value << 16 for value in matrix)
+    data = clip("h264", [MEME], adjust=lambda _, stream: stream.set_display_matrix([a, b, 0, c, d, 0, 0, 0, 1 << 30]))
+    assert scores(decoded(data), MATRICES[matrix])
+
+
+def test_pixels_that_are_not_square_are_stretched():
+    def widen(_, stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    assert decoded(clip("h264", [MEME], adjust=widen)).frames[0].image.size == (192, 64)
+
+
+@pytest.mark.parametrize("default", [0, 1])
+def test_the_default_track_is_scored(default):
+    with av.open(data := io.BytesIO(), "w", format="mp4") as file:
+        tracks = [add_track(file, "libx264", MEME) for _ in range(2)]
+        tracks[default].disposition = av.stream.Disposition.default.value
+        for track, pixels in zip(tracks, SCENES, strict=False):
+            write_track(file, track, [pixels], [100])
+    assert scores(decoded(data.getvalue()), SCENES[default])
+
+
+@pytest.mark.parametrize("kind", ["vp8", "vp9"])
+def test_a_webms_alpha_is_applied(kind):
+    masks = [np.where(pixels[..., :1] > 128, 255, 0).astype(np.uint8) for pixels in SCENES[:2]]
+    result = decoded(clip(kind, [np.dstack([MEME, mask]) for mask in masks], **{"auto-alt-ref": "0"}))
+    assert all(scores(result, np.where(mask, MEME, 128)) for mask in masks)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("h264", {}), ("h264", {"x264-params": "open-gop=1"}), ("vp9", {})])
+@pytest.mark.parametrize("start", [95, 333, 470])
+def test_a_video_past_the_budget_is_decoded_where_it_changes(kind, options, start):
+    frames = [scene(0)] * 600
+    frames[start : start + 10] = [MEME] * 10
+    result = decoded(clip(kind, frames, 33, g="60", sc_threshold="0", **options), decoded_megapixels=25)
+    assert (scores(result, MEME), result.skipped_scenes) == (True, 0)
+
+
+def test_changes_that_the_budget_leaves_undecoded_are_counted():
+    frames = [scene(number // 50) for number in range(600)]
+    result = decoded(clip("vp9", frames, 33, g="300", keyint_min="300"), decoded_megapixels=10)
+    assert (1 < len(result.scored) < 12, result.skipped_scenes > 0) == (True, True)
 
 
 @pytest.mark.parametrize(
     "limit",
-    [{"megapixels": 0.002}, {"side_pixels": 63}, {"decoded_frames": 39}, {"decoded_megapixels": 0.08}],
+    [{"megapixels": 0.006}, {"clip_megapixels": 0.006}, {"side_pixels": 95}, {"decoded_frames": 9}, {"seconds": 0.8}],
     ids=str,
 )
-@pytest.mark.parametrize(("container", "codec"), FORMS[:2])
-def test_the_limits_of_animations_hold(limit, container, codec):
-    with pytest.raises(InputError, match=f"limit {next(iter(limit))}"):
-        seen(video(container, codec), **limit)
+@pytest.mark.parametrize("kind", ["h264", "vp9"])
+def test_each_limit_refuses_by_name(limit, kind):
+    with pytest.raises(InputError, match=f"limit {next(iter(limit))}") as raised:
+        decoded(clip(kind, SCENES), **limit)
+    assert raised.value.code == "past_limit"
 
 
-@pytest.mark.parametrize(("container", "codec"), FORMS[:2])
-def test_a_truncated_video_is_an_error(container, codec, tmp_path):
-    for data in (video(container, codec), video(container, codec, folder=tmp_path)):
+@pytest.mark.parametrize("kind", ["h264", "vp9"])
+def test_a_truncated_video_is_an_error(kind, tmp_path):
+    for data in (clip(kind, SCENES), clip(kind, SCENES, target=tmp_path / "clip")):
         for share in (0.1, 0.5, 0.8, 0.9):
             with pytest.raises(InputError, match="truncated"):
-                seen(data[: int(share * len(data))])
+                decoded(data[: int(share * len(data))])
 
 
 def test_only_the_codecs_of_browsers_are_decoded():
     with pytest.raises(InputError, match=r"no video in H\.264"):
-        seen(video("matroska", "ffv1", [20] * 2))
+        decoded(clip("ffv1", SCENES[:2]))
 
 
 def test_without_the_extra_the_error_says_that_it_is_a_video(monkeypatch):
-    data = video(durations=[20])
+    data = clip("h264", [MEME])
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(InputError, match=r"is a video.*\[video\]"):
-        seen(data)
+    with pytest.raises(InputError, match=r"is a video.*\[video\]") as raised:
+        decoded(data)
+    assert raised.value.code == "missing_extra"
