@@ -33,7 +33,6 @@ PARTS = ("routes", "load", "reloads", "costly")
 CLIENTS, ROUNDS = 32, 2
 RELOADS, RELOAD_CLIENTS = 10, 16
 COSTLY_UPLOADS, HEAD_START_SECONDS = 8, 0.1
-ROUTE_MEMES = 60
 METRICS = b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n"
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
@@ -103,7 +102,7 @@ def timed(step, *arguments):
 
 def routes(port, pairs):
     """Take the server's own measure of scoring from each round trip, since scoring varies more than the routes do."""
-    added, pairs = {}, pairs[:ROUTE_MEMES]
+    added = {}
     for turn, (image, caption) in enumerate(pairs):
         requests = in_every_route(image, caption or "no caption")
         names = np.random.default_rng(turn).permutation(list(requests))
@@ -224,16 +223,17 @@ async def costly(port, process, pairs, files):
 @click.argument("memes")
 @click.option("--precision", default="int8", show_default=True)
 @click.option("--only", multiple=True, type=click.Choice(PARTS), help="Run this part. By default, all are run.")
+@click.option("--route-memes", default=60, show_default=True, help="How many memes go through each route.")
 @click.option("--overload-seconds", default=60, show_default=True, help="0 leaves the overload out.")
 @click.option("--costly", "folder", type=click.Path(exists=True, path_type=Path), help="A folder of costly images.")
-def main(bundle, memes, precision, only, overload_seconds, folder):
+def main(bundle, memes, precision, only, route_memes, overload_seconds, folder):
     pairs, parts = [(image.read_bytes(), caption) for image, caption in Manifest(memes).pairs()], only or PARTS
     command = [sys.executable, "-m", "hcedge", "serve", bundle, "--port=0", "--device=cpu", f"--precision={precision}"]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = int(logged(process, "Ready").rpartition(":")[2])
             if "routes" in parts:
-                routes(port, pairs)
+                routes(port, pairs[:route_memes])
             if "load" in parts:
                 with Classifier(bundle, "cpu", precision) as classifier:
                     classifier.warm_up()
