@@ -13,12 +13,8 @@ _MID_GREY = (128, 128, 128)  # White and black lettering both stay visible on it
 class Frame:
     """An upright sRGB frame at the working size. It is searched for pictures once, when they are first asked for."""
 
-    def __init__(
-        self, image: Image.Image, number: int = 0, *, seconds: float = 0, scored: bool = True, reduced: bool = False
-    ) -> None:
+    def __init__(self, image: Image.Image, number: int = 0, *, scored: bool = True, reduced: bool = False) -> None:
         self.number = number
-        self.seconds = seconds
-        """How long its scene is on screen in all. It is 0 for a still image."""
         self.scored = scored
         """Whether the tower sees it. The other frames of a clip are for OCR alone."""
         self.reduced = reduced

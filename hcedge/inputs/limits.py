@@ -22,6 +22,8 @@ class Limits:
     """How many frames a clip may have."""
     decoded_megapixels: float = 900
     """The work of decoding and scoring, in megapixels of H.264 video. A longer video is decoded in part."""
+    ocr_steps: int = 10_000
+    """The work of reading one upload, over all its frames. A character takes about two steps, as do 2,000 pixels."""
     views: int = 256
     """The scored pictures times the caption's windows."""
     side_pixels: int = 65_535

@@ -72,7 +72,7 @@ def choose_frames(shown: Iterable[Shown], budget: Budget) -> Clip:
     scored, frames, taken = {state.number for state in states.kept}, [], -np.inf
     for state in readable:
         if state.number in scored or lengths[state.number] >= _WORD_SECONDS or state.start >= taken + _MOTION_SECONDS:
-            frames.append(Frame(state.render(), state.number, seconds=state.seconds, scored=state.number in scored))
+            frames.append(Frame(state.render(), state.number, scored=state.number in scored))
             taken = state.start
     return Clip(frames, states.lost_scenes)
 

@@ -32,8 +32,7 @@ def test_a_scene_that_flickers_adds_up():
 
 
 def test_a_clip_that_does_not_change_is_one_frame():
-    (frame,) = decoded(clip("h264", [MEME] * 40, g="10")).frames
-    assert frame.seconds == pytest.approx(4)
+    assert len(decoded(clip("h264", [MEME] * 40, g="10")).frames) == 1
 
 
 @pytest.mark.parametrize(("count", "skipped"), [(16, 0), (20, 4), (90, 74)])
