@@ -3,12 +3,15 @@
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from hcedge.backends import Backend
 from hcedge.backends.gpu.driver import UnusableGpuError
-from hcedge.backends.request import VARIANTS
+from hcedge.backends.request import CPU_KINDS, VARIANTS
 from hcedge.backends.request import Request as Request
 from hcedge.bundle.index import Variant
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, install_command
@@ -36,14 +39,18 @@ def load_device(kind: str) -> Device:
         from hcedge.backends import cuda
 
         return Device(lambda index: f"{cuda.require_cuda(index).name}, {cuda.PROVIDER}", cuda.open_cuda)
+    if kind == "openvino":
+        from hcedge.backends import openvino
+
+        return Device(partial(_describe_cpu, openvino.ENGINE), openvino.open_openvino)
     from hcedge.backends import ort
 
-    return Device(lambda _: f"{cpu_name()}, {usable_cores()} threads, {ort.ENGINE}", _open_cpu)
+    return Device(partial(_describe_cpu, ort.ENGINE), _open_cpu)
 
 
 def parse_device(device: str) -> tuple[str, int]:
-    if not (match := re.fullmatch(r"auto|cpu|(?:cuda|tensorrt)(?::(\d+))?", device)):
-        raise DeviceError(f"unknown device {device!r}: use auto, cpu, cuda[:N] or tensorrt[:N]")
+    if not (match := re.fullmatch(r"auto|cpu|openvino|(?:cuda|tensorrt)(?::(\d+))?", device)):
+        raise DeviceError(f"unknown device {device!r}: use auto, cpu, openvino, cuda[:N] or tensorrt[:N]")
     return device.partition(":")[0], int(match[1] or 0)
 
 
@@ -56,6 +63,8 @@ def choose(device: str, attempt: Callable[[str, int], _Found]) -> tuple[str, _Fo
     absent: dict[str, Exception] = {}
     for kind in VARIANTS if chosen == "auto" else (chosen,):
         try:
+            if kind == "openvino" and chosen == "auto" and not openvino_wins() and find_spec("onnxruntime"):
+                raise UnavailableError("ONNX Runtime is faster on this CPU")
             return kind, attempt(kind, index), absent
         except (UnavailableError, MissingExtraError) as error:
             if chosen != "auto":
@@ -69,7 +78,8 @@ def open_backend(request: Request, device: str) -> tuple[str, Variant, Backend]:
 
     def attempt(kind: str, index: int) -> tuple[str, Variant, Backend]:
         variant = request.variants(kind)[0]
-        return kind if kind == "cpu" else f"{kind}:{index}", variant, load_device(kind).open(request, variant, index)
+        name = kind if kind in CPU_KINDS else f"{kind}:{index}"
+        return name, variant, load_device(kind).open(request, variant, index)
 
     _, (name, variant, backend), absent = choose(device, attempt)
     if all(held.target == "cpu" for held in request.bundle.variants):  # Nobody expects a GPU to run this bundle.
@@ -77,6 +87,20 @@ def open_backend(request: Request, device: str) -> tuple[str, Variant, Backend]:
     level = logging.WARNING if any(isinstance(error, UnusableGpuError) for error in absent.values()) else logging.INFO
     log.log(level, "%s", _with_reasons(f"Running {variant.name} on {backend.hardware}", absent))
     return name, variant, backend
+
+
+def openvino_wins() -> bool:
+    """Tell whether this CPU is as recent as Sapphire Rapids or Zen 4, which AVX-512's bfloat16 flag marks.
+
+    With AVX2 alone it is several times slower than ONNX Runtime. The flags are read first, as its import takes long.
+    """
+    with suppress(OSError):
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def _describe_cpu(engine: str, _: int) -> str:
+    return f"{cpu_name()}, {usable_cores()} threads, {engine}"
 
 
 def _with_reasons(message: str, absent: dict[str, Exception]) -> str:

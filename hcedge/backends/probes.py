@@ -1,18 +1,18 @@
-"""The check on the device. FP16 faults depend on the GPU and its software, so export cannot rule them out.
+"""The check on the device. Some faults depend on the processor and its software, so export cannot rule them out.
 
 Probes are generated inputs and the reference's results for them, as named arrays with one row for each probe.
 """
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from hcedge.arrays import Array
-from hcedge.backends import Backend, PaddedBatch
-from hcedge.backends.batching import bucketed_shapes, run_rows
+from hcedge.backends import Backend, Batch, PaddedBatch
+from hcedge.backends.batching import bucketed_shapes, run_rows, stack_rows
 from hcedge.backends.request import Request
-from hcedge.bundle.graphs import Shape, Signature, Tensor
+from hcedge.bundle.graphs import Graph, Shape, Signature, Tensor
 from hcedge.bundle.index import Variant
 from hcedge.errors import DeviceError
 
@@ -23,10 +23,25 @@ class WrongAnswersError(DeviceError):
     """A device ran the probes and missed the reference's results."""
 
 
+def read_probes(request: Request) -> dict[str, Array]:
+    with np.load(io.BytesIO(request.bundle.probes.read(request.folder)), allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def first_probe_error(run: Callable[[Batch], Batch], graph: Graph, arrays: Mapping[str, Array]) -> float:
+    """Return a loaded graph's error on its first probe, which is a check that is quick enough for every start."""
+    first = {name: [arrays[array][0]] for name, array in graph.probes.items()}
+    outputs = run(stack_rows(graph.signature, _inputs(graph.signature, first), [0]))
+    return float(np.max([_error(actual[0], first[name][0]) for name, actual in outputs.items()]))
+
+
 def check_probes(backend: Backend, request: Request, variant: Variant) -> None:
     """Refuse a backend that misses the bundle's probes."""
-    with np.load(io.BytesIO(request.bundle.probes.read(request.folder)), allow_pickle=False) as arrays:
-        errors = probe_errors(backend, dict(arrays), {name: graph.probes for name, graph in variant.graphs.items()})
+    check_variant(backend, variant, read_probes(request))
+
+
+def check_variant(backend: Backend, variant: Variant, arrays: Mapping[str, Array]) -> None:
+    errors = probe_errors(backend, arrays, {name: graph.probes for name, graph in variant.graphs.items()})
     misses = [
         f"{name} error {errors[name]:.3g}, at most {graph.probe_limit:.3g} allowed"
         for name, graph in variant.graphs.items()

@@ -11,8 +11,10 @@ from hcedge.errors import UnavailableError
 VARIANTS = {
     "tensorrt": ("nvidia-fp16", "nvidia-int8", "nvidia-fp32"),
     "cuda": ("nvidia-fp16", "nvidia-fp32", "cpu-fp32", "nvidia-int8"),
+    "openvino": ("cpu-int8",),
     "cpu": ("cpu-int8", "cpu-fp32", "nvidia-fp32", "nvidia-fp16", "nvidia-int8"),
 }
+CPU_KINDS = ("openvino", "cpu")
 
 
 @dataclass(frozen=True)
@@ -38,4 +40,6 @@ class Request:
             wanted = "".join(f"{word} " for word in (self.target, self.precision) if word != "auto")
             held = ", ".join(variant.name for variant in self.bundle.variants)
             raise UnavailableError(f"{self.folder} has no {wanted}variant for {kind}, only {held}")
+        if kind == "openvino" and not runnable[0].openvino_parity:
+            raise UnavailableError(f"{self.folder} has no form for OpenVINO: export it with the openvino extra")
         return runnable

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from hcedge.backends.devices import choose, load_device, parse_device
-from hcedge.backends.request import VARIANTS, Request
+from hcedge.backends.request import CPU_KINDS, VARIANTS, Request
 from hcedge.bundle.index import Variant
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError, install_command
 
@@ -49,7 +49,7 @@ def runnable(request: Request, device: str) -> Iterator[tuple[str, Variant]]:
         except (DeviceError, MissingExtraError) as error:
             reasons.append(f"Not {kind}: {error}")
         else:
-            made_for = [variant for variant in variants if (variant.target == "cpu") == (kind == "cpu")]
+            made_for = [variant for variant in variants if (variant.target == "cpu") == (kind in CPU_KINDS)]
             yield from ((kind if chosen == "auto" else device, variant) for variant in made_for or variants)
     if len(reasons) == len(kinds):
         raise UnavailableError("\n  ".join([f"no device here can run such a variant of {request.folder}.", *reasons]))

@@ -96,20 +96,22 @@ class Graph(msgspec.Struct, frozen=True, omit_defaults=True):
     probes: dict[str, str]
     """For each input and output, the name of its array among the bundle's probes."""
     probe_limit: float
-    """The largest error on the probes that a GPU may have."""
+    """The largest error on the probes that a GPU or OpenVINO may have."""
     cuda: File | None = None
     """The same graph over the same weights, written with the fused operators of ONNX Runtime's CUDA provider."""
+    openvino: File | None = None
+    """The same graph over the same weights, written for OpenVINO."""
 
     @property
     def files(self) -> list[File]:
-        return [file for file in (self.onnx, self.weights, self.cuda) if file]
+        return [file for file in (self.onnx, self.weights, self.cuda, self.openvino) if file]
 
-    def open(self, folder: Path, *, fused: bool = False) -> GraphFile:
+    def open(self, folder: Path, *, fused: bool = False, openvino: bool = False) -> GraphFile:
         """Check that loading the graph would read no file but its own weights, which are checked as they are loaded.
 
-        With `fused`, give the form for the CUDA provider if there is one.
+        With `fused` or `openvino`, give the form for the CUDA provider or for OpenVINO if there is one.
         """
-        onnx = self.cuda if fused and self.cuda else self.onnx
+        onnx = (self.cuda if fused else self.openvino if openvino else None) or self.onnx
         path = folder / onnx.path
         try:
             named = {path.parent / name.decode() for name in weight_locations(onnx.read(folder))}

@@ -18,7 +18,7 @@ from hcedge.bundle.parity import Parity
 from hcedge.bundle.settings import Output, Preprocessing
 from hcedge.errors import BundleError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Target = Literal["cpu", "nvidia"]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -49,6 +49,9 @@ class Variant(msgspec.Struct, frozen=True):
     """The gate's findings on memes with no caption. It is None if the gate's memes had too little text."""
     kept_tokens: dict[int, int] = {}
     """For each block of the image tower that merges tokens, how many are left after it."""
+    openvino_parity: Parity | None = None
+    """The gate's findings on OpenVINO. With them, every graph has a form for that engine."""
+    openvino_ocr_parity: Parity | None = None
 
     @property
     def name(self) -> str:
@@ -78,6 +81,8 @@ class Origin(msgspec.Struct, frozen=True):
     image_width: int
     text_width: int
     notes: tuple[str, ...] = ()
+    trained_on: str = ""
+    """The short hashes of the training images, between spaces, by which `eval` notices them."""
 
 
 class Bundle(msgspec.Struct, frozen=True):
@@ -97,15 +102,19 @@ class Bundle(msgspec.Struct, frozen=True):
     """Without these settings the bundle has no OCR graphs, and the `ocr` extra's models read missing captions."""
     ocr_files: tuple[File, ...] = ()
     """Tesseract's models, which all variants share."""
+    tokenizer_overrides: File | None = None
+    """`tokenizer.json` cleans and truncates a caption by itself, for ports. These sections undo that for hcedge."""
+    checks: tuple[File, ...] = ()
+    """Generated memes with the expected result of each step, for ports. hcedge does not need them to run."""
 
     @property
     def shared_files(self) -> list[File]:
         """The files that every variant needs besides its own graphs."""
-        return [self.tokenizer, self.probes, *self.ocr_files]
+        return [file for file in (self.tokenizer, self.tokenizer_overrides, self.probes, *self.ocr_files) if file]
 
     @property
     def files(self) -> set[File]:
-        return {*self.shared_files, *(file for variant in self.variants for file in variant.files)}
+        return {*self.shared_files, *self.checks, *(file for variant in self.variants for file in variant.files)}
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str]) -> "Bundle":
@@ -117,7 +126,10 @@ class Bundle(msgspec.Struct, frozen=True):
         verify_all(self.files, folder)
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
-        return Tokenizer.from_str(self.tokenizer.read(folder).decode())
+        sections: dict[str, msgspec.Raw] = {}
+        for file in filter(None, (self.tokenizer, self.tokenizer_overrides)):
+            sections |= msgspec.json.decode(file.read(folder), type=dict[str, msgspec.Raw])
+        return Tokenizer.from_buffer(msgspec.json.encode(sections))
 
 
 def is_model(path: Path) -> bool:

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,7 @@ def export(
     find_views: bool | None = None,
     ocr: bool | None = None,
     ocr_scripts: Sequence[str | Path] = (),
+    openvino: bool | None = None,
     threads: int | None = None,
     assumptions: Assumptions | None = None,
     limits: Limits | None = None,
@@ -88,6 +90,7 @@ def export(
         find_views: Whether to trim margins and find the picture in a screenshot. By default, as the model says.
         ocr: Whether the bundle gets OCR graphs. By default it does if the `ocr` extra is installed.
         ocr_scripts: Further scripts for OCR to read, by name or as a recogniser's file.
+        openvino: Whether `cpu-int8` gets a form for OpenVINO. By default it does if the `openvino` extra is installed.
         threads: CPU threads. By default, as many as the process may use.
         assumptions: The facts about an upstream checkpoint that its tensors' shapes do not show.
     """
@@ -96,6 +99,7 @@ def export(
     specs = choose_specs(targets, precisions, has_data=data is not None or reuse is not None)
     point = None if threshold is None else OperatingPoint.parse(threshold)
     with_ocr, scripts = _wants_ocr(ocr, ocr_scripts), find_scripts(ocr_scripts)
+    with_openvino = _wants_openvino(openvino)
     data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
     tolerances = {**TOLERANCES, **(tolerances or {})}
     with (
@@ -124,6 +128,7 @@ def export(
             probes=reference_probes(reference.backend, model.adjusted(find_views=False).preprocessor()),
             tolerances=tolerances,
             ocr=OcrGate(stage, reader, reference, selection, tolerances) if with_ocr else None,
+            openvino=with_openvino,
         )
         attempts = list(attempt_all(gate, specs, reusable, merge_tokens=merge_tokens))
         problems += [_way_forward(attempt) for attempt in attempts if attempt.variant is None]
@@ -142,6 +147,16 @@ def _wants_ocr(ocr: bool | None, scripts: Sequence[str | Path]) -> bool:
         raise ExportError(f"putting OCR in the bundle needs its models: {install_command('ocr')}")
     log.info("The bundle will have no OCR of its own. For that, first %s", install_command("ocr"))
     return False
+
+
+def openvino_available() -> bool:
+    return find_spec("openvino") is not None
+
+
+def _wants_openvino(openvino: bool | None) -> bool:
+    if openvino and not openvino_available():
+        raise ExportError(f"the form for OpenVINO is checked on OpenVINO: {install_command('openvino')}")
+    return openvino is not False and openvino_available()
 
 
 def _open_reference(model: Model, limits: Limits | None, added: Sequence[ScriptModel]) -> Predictor:

@@ -3,28 +3,35 @@
 import itertools
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import msgspec
+
 from hcedge.arrays import Array
+from hcedge.backends import Backend
 from hcedge.backends.ort import CpuBackend
-from hcedge.backends.probes import probe_errors
+from hcedge.backends.probes import check_variant, probe_errors
+from hcedge.backends.request import VARIANTS
 from hcedge.bundle.files import File
 from hcedge.bundle.graphs import Graph, GraphFile
 from hcedge.bundle.index import Variant
 from hcedge.bundle.parity import Tolerances
 from hcedge.bundle.signatures import PROBE_ARRAYS
+from hcedge.errors import DeviceError
 from hcedge.evaluation.gate import describe_misses
 from hcedge.evaluation.parity import ParityReport, check_against
 from hcedge.host.progress import log
 from hcedge.inference.predictor import Predictor
 from hcedge.inference.score_table import ScoreTable
 from hcedge.inputs.preprocessing import Preprocessor
-from hcedge_export.bundling.reading import OcrGate
+from hcedge_export.bundling.reading import OcrGate, Reading
 from hcedge_export.bundling.selection import Selection
 from hcedge_export.bundling.shortcuts import FAST_RESIZE_SCALE, REDUCED_DECODING_SCALE, LargeCopies
 from hcedge_export.bundling.specs import VariantSpec
 from hcedge_export.graphs.builder import weights_path
+from hcedge_export.graphs.openvino import write_openvino_graph
 from hcedge_export.model.reference import Model
 from hcedge_export.quantize.cross import is_large_cross
 from hcedge_export.towers.description import Tower
@@ -72,6 +79,8 @@ class Gate:
     probes: Mapping[str, Array]
     tolerances: Mapping[str, Tolerances]
     ocr: OcrGate | None
+    openvino: bool = False
+    """Whether `cpu-int8` also gets a form for OpenVINO."""
     _copies: dict[float, LargeCopies] = field(default_factory=dict)
 
     def judge(self, candidate: Candidate) -> Attempt:
@@ -110,7 +119,42 @@ class Gate:
             ocr_parity=report.ocr,
             kept_tokens=dict(candidate.towers[0].kept_tokens),
         )
+        if self.openvino and variant.name in VARIANTS["openvino"]:
+            try:
+                variant = self._with_openvino(candidate, variant, preprocessor, reading)
+            except DeviceError as error:
+                log.warning("%s gets no form for OpenVINO, and runs on ONNX Runtime: %s", spec.name, error)
         return Attempt(report, variant, candidate.float_layers)
+
+    def _with_openvino(
+        self, candidate: Candidate, variant: Variant, preprocessor: Preprocessor, reading: Reading | None
+    ) -> Variant:
+        """Add each graph's form for OpenVINO, or raise `DeviceError` if they miss the probes or the gate there."""
+        from hcedge.backends.openvino import OpenVinoBackend
+
+        standard = {**candidate.graphs, **(reading.graphs if reading else {})}
+        forms = {name: replace(graph, source=write_openvino_graph(graph.path)) for name, graph in standard.items()}
+        with closing(OpenVinoBackend(forms)) as backend:
+            arrays = {**self.probes, **(self.ocr.probe_arrays if self.ocr else {})}
+            check_variant(backend, variant, arrays)
+            report = self._check(candidate.spec, preprocessor, backend)
+            if not report.passed:
+                raise DeviceError(describe_misses(report.parity) or "it cannot score every meme")
+            if self.ocr and reading:
+                reading = self.ocr.recheck(candidate.spec, reading, preprocessor, backend)
+                if not reading.passed:
+                    cause = describe_misses(reading.parity) if reading.parity else ""
+                    raise DeviceError(f"its OCR missed the gate. {cause}")
+        graphs = {
+            name: msgspec.structs.replace(graph, openvino=File.describe(self.folder, forms[name].path))
+            for name, graph in variant.graphs.items()
+        }
+        return msgspec.structs.replace(
+            variant,
+            graphs=graphs,
+            openvino_parity=report.parity,
+            openvino_ocr_parity=reading.parity if reading else None,
+        )
 
     def _open(self, graphs: Mapping[str, GraphFile]) -> CpuBackend:
         backend = CpuBackend(graphs)
@@ -118,7 +162,7 @@ class Gate:
             backend.workers = 1
         return backend
 
-    def _check(self, spec: VariantSpec, preprocessor: Preprocessor, backend: CpuBackend) -> ParityReport:
+    def _check(self, spec: VariantSpec, preprocessor: Preprocessor, backend: Backend) -> ParityReport:
         predictor = Predictor(spec.name, preprocessor, backend, self.model.outputs)
         memes, truth, tolerances = self.selection.check, self.selection.truth, self.tolerances[spec.precision]
         return check_against(predictor, memes, truth, self.expected, spec.precision, tolerances).report

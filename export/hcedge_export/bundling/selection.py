@@ -77,12 +77,12 @@ def load_sample(memes: Sequence[Meme], preprocessor: Preprocessor, failures: lis
     pixels, windows = [], []
     for meme in progress(memes[:_CALIBRATION_ROWS], "Decoding"):
         try:
-            prepared = preprocessor.prepare(meme.image, meme.caption)
+            picture, window = preprocessor.prepare(meme.image, meme.caption).first_view
         except InputError as error:
             failures.append(Failure(meme.id, str(error)))
         else:
-            pixels.append(prepared.pixels[0])
-            windows.append(prepared.windows[0])
+            pixels.append(picture)
+            windows.append(window)
     if not pixels:
         raise ManifestError(f"no meme for calibration could be decoded. The last: {failures[-1].error}")
     return Sample(np.stack(pixels), windows)

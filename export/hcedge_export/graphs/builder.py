@@ -19,15 +19,15 @@ Operand = ir.Value | torch.Tensor | np.ndarray[Any, Any] | np.generic | float | 
 
 
 class GraphBuilder:
-    """Builds one ONNX graph. An operand that is not already a value of the graph becomes a constant.
+    """Builds one ONNX graph, or adds to `graph`. An operand that is not already a value in it becomes a constant.
 
     Float tensors and Python floats become `float_type`, lists become int64, and NumPy values keep their type.
     """
 
     float_type: type[np.generic] = np.float32
 
-    def __init__(self, name: str) -> None:
-        self.graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
+    def __init__(self, name: str, graph: ir.Graph | None = None) -> None:
+        self.graph = graph or ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
         self._tape = ir.tape.Tape(self.graph)
         self._scope = name
         self._count = 0

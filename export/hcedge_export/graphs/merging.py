@@ -27,7 +27,9 @@ def merge_tokens(
     if sizes is None:
         sizes = graph.op("Expand", 1.0, graph.op("Concat", graph.op("Shape", x, end=2), [1], axis=0))
     weights = graph.op("Softmax", graph.op("Add", logits, graph.op("Log", sizes)), axis=1)
-    importance = graph.op("Add", graph.op("ReduceSum", weights, [2]), _for_class_token(tokens)[:, None])
+    # The class token stays first. OpenVINO 2026.5 would miscompute a constant that is added to the sum.
+    patches = graph.op("Slice", graph.op("ReduceSum", weights, [2]), [1], [tokens], [1])
+    importance = graph.op("Pad", patches, [0, 1, 0, 0, 0, 0], _DECISIVE)
     order = graph.ops("TopK", importance, [tokens], outputs=2, axis=1)[1]
     sides = graph.ops("Split", order, [kept, tokens - kept], outputs=2, axis=1)
 
@@ -36,7 +38,8 @@ def merge_tokens(
 
     kept_keys, leaving_keys = split(key)
     directions = graph.op("Transpose", graph.op("LpNormalization", kept_keys, axis=2), perm=[0, 2, 1])
-    nearness = graph.op("Sub", graph.op("MatMul", leaving_keys, directions), _for_class_token(kept))
+    # No token joins the class token.
+    nearness = graph.op("Sub", graph.op("MatMul", leaving_keys, directions), torch.eye(1, kept)[0] * _DECISIVE)
     joins = graph.op("Transpose", graph.op("Hardmax", nearness, axis=2), perm=[0, 2, 1])  # [batch, kept, leaving]
 
     def summed(values: ir.Value) -> ir.Value:
@@ -50,8 +53,3 @@ def merge_tokens(
 def size_mask(graph: Dialect, sizes: ir.Value) -> ir.Value:
     """Return what attention adds to its logits, so that a merged token counts as often as it has patches."""
     return graph.op("Reshape", graph.op("Log", sizes), [0, 1, 1, -1])
-
-
-def _for_class_token(tokens: int) -> torch.Tensor:
-    """Return a large value at the class token and 0 elsewhere. It keeps that token first, and lets none join it."""
-    return torch.eye(1, tokens)[0] * _DECISIVE
