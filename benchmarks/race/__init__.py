@@ -2,5 +2,6 @@
 
 import os
 
-# OpenVINO and NNCF report usage unless they believe that they are in CI.
-os.environ.update(CI="true", NNCF_CI="1", ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+# These libraries would otherwise report usage. NNCF refrains only if it believes that it is in CI.
+os.environ.update(CI="true", NNCF_CI="1", OPENVINO_TELEMETRY_OPTOUT="1")
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")

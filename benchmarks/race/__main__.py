@@ -6,8 +6,8 @@ The memes go in rounds, and in each round every route takes its turn: some memes
 Fidelity is that of the bulk scores. A route passes if it keeps the gate's limits: FP32's if it runs in FP32, and
 otherwise INT8's. Speed is against the fastest peer that passes.
 
-With --no-captions, OCR reads every caption, and speed is against the stock route. The manifest's captions then only
-measure how many of their words each route reads.
+With --no-captions, OCR reads every caption. A peer has its own reader, so no gate applies, and speed is against the
+fastest peer. The manifest's captions then only measure how many of their words each route reads.
 """
 
 import multiprocessing
@@ -22,18 +22,18 @@ import click
 import numpy as np
 
 from benchmarks.race import runner
-from benchmarks.race.peers import PEERS, STOCK_ROUTE, has_bfloat16
+from benchmarks.race.peers import PEERS, has_bfloat16
+from benchmarks.race.readers import READERS
+from benchmarks.race.runner import OURS, THEN
 from hcedge import Manifest
 from hcedge.bundle.index import Bundle
 from hcedge.evaluation.gate import TOLERANCES, judge
 from hcedge.evaluation.parity import truth_if_any
 from hcedge.host.machine import cache_folder, cpu_name, usable_cores
-from hcedge.inference.predictor import BATCH_SIZE
 from hcedge.inputs.ocr.agreement import word_agreement, words
 from hcedge.reports import tables
 
-ROUTES = (*PEERS, "hcedge FP32", "hcedge INT8")
-UNCAPTIONED_ROUTES = (STOCK_ROUTE, "hcedge INT8")
+ROUTES = (*PEERS, *(reader + THEN + towers for reader in READERS for towers in PEERS), *OURS)
 PACKAGES = ("torch", "transformers", "optimum", "onnxruntime", "openvino", "nncf", "rapidocr")
 PATH = click.Path(exists=True, path_type=Path)
 
@@ -75,10 +75,18 @@ def own_process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def default_routes(no_captions):
+def default_routes(index, no_captions):
+    """Return the routes that this CPU and this bundle allow."""
+    towers = "OpenVINO bfloat16" if has_bfloat16() else "OpenVINO FP32"
     if no_captions:
-        return UNCAPTIONED_ROUTES
-    return [name for name in ROUTES if name != STOCK_ROUTE and ("bfloat16" not in name or has_bfloat16())]
+        stock, *tuned = READERS
+        peers = [f"{stock}{THEN}optimum FP32", *(reader + THEN + towers for reader in tuned)]
+    else:
+        peers = [towers] if "SigLIP" in index.model.backbone else list(PEERS)
+    held = {("cpu", variant.precision) for variant in index.variants if variant.target == "cpu"}
+    held |= {("openvino", variant.precision) for variant in index.variants if variant.openvino_parity}
+    ours = [name for name, choice in OURS.items() if choice in held]
+    return [name for name in peers if "bfloat16" not in name or has_bfloat16()] + ours
 
 
 def gate(route, reference, outputs, truth, no_captions):
@@ -105,8 +113,8 @@ def word_recall(expected, found):
 
 
 def table(routes, transcriptions=None):
-    """With `transcriptions`, the race had no captions. The stock route has its own reader, so no gate applies to it."""
-    rivals = [route for route in routes if route.name in PEERS and (route.passes or route.name == STOCK_ROUTE)]
+    """With `transcriptions`, the race had no captions."""
+    rivals = [route for route in routes if route.name not in OURS and (route.passes or transcriptions is not None)]
     rivals = rivals or routes[:1]
     quickest, busiest = min(route.milliseconds for route in rivals), max(route.rate for route in rivals)
     header = ("route", "batch 1", "speed", "bulk", "speed", "workers x batch", "memory", "difference", "same decision")
@@ -137,18 +145,20 @@ def table(routes, transcriptions=None):
 @click.argument("memes", type=PATH)
 @click.option("--data", type=PATH, required=True, help="Memes for the peers' calibration and tuning.")
 @click.option("--reference", type=PATH, help="The reference's saved scores. By default, it is run.")
-@click.option("--route", "names", multiple=True, type=click.Choice(ROUTES), help="Only these.")
-@click.option("--no-captions", is_flag=True, help="Race uploads with no caption, against the stock route.")
+@click.option("--route", "names", multiple=True, type=click.Choice(ROUTES), metavar="NAME", help="Only these.")
+@click.option("--no-captions", is_flag=True, help="Race uploads with no caption.")
 @click.option("--rows", type=int, help="Only the first so many memes.")
 @click.option("--round", "round_rows", default=64, show_default=True, help="Memes in a round.")
 @click.option("--single", default=16, show_default=True, help="Of those, how many are also timed one by one.")
+@click.option("--practice", "warm", default=16, show_default=True, help="Memes of --data that warm each route.")
 @click.option("--batch", "batch_sizes", multiple=True, default=(2, 8), show_default=True, help="Sizes that peers try.")
 @click.option("--plot", type=Path, help="Draw speed against fidelity in this file.")
-def main(model, bundle, memes, data, reference, names, no_captions, rows, round_rows, single, batch_sizes, plot):
-    index, manifest, names = Bundle.read(bundle), Manifest(memes), names or default_routes(no_captions)
+def main(model, bundle, memes, data, reference, names, no_captions, rows, round_rows, single, warm, batch_sizes, plot):
+    index, manifest = Bundle.read(bundle), Manifest(memes)
+    names = names or default_routes(index, no_captions)
     listed, truth = list(manifest)[:rows], truth_if_any(manifest, index.outputs)
     # A whole batch for every core, so that each route has loaded all that it needs in bulk before it is timed.
-    practice = list(Manifest(data))[: usable_cores() * max(*batch_sizes, BATCH_SIZE)]
+    practice = list(Manifest(data))[: max(warm, usable_cores() * max(batch_sizes))]
     transcriptions = [meme.caption or "" for meme in listed] if no_captions else None
     if no_captions:
         listed, practice = ([replace(meme, caption=None) for meme in part] for part in (listed, practice))

@@ -1,4 +1,7 @@
-"""Converting the towers with each peer's own tools. Each step first makes what it needs, and its files are kept."""
+"""Converting the towers with each peer's own tools. Each step first makes what it needs, and its files are kept.
+
+SigLIP is converted for OpenVINO only, which is the fastest peer.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -9,6 +12,7 @@ import numpy as np
 import onnx
 import torch
 import transformers
+from msgspec import UNSET
 
 from benchmarks.race.peers import INPUTS, tower_input
 from hcedge import Classifier, Manifest
@@ -16,6 +20,15 @@ from hcedge_export import load_model
 from tests.upstream import transformers_names
 
 _CALIBRATION_MEMES = 64
+
+
+class _Pooled(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, values):
+        return self.model(values).pooler_output
 
 
 @dataclass
@@ -41,8 +54,8 @@ class Converter:
         with Classifier(self.bundle, "cpu") as classifier:
             spec, pairs = self._backbone.spec, list(Manifest(self.data).pairs())
             chosen = np.random.default_rng(0).permutation(len(pairs))[:_CALIBRATION_MEMES]
-            prepared = [classifier.preprocessor.prepare(*pairs[row]) for row in chosen]
-        parts = [meme.pixels[:1] if tower == "image" else meme.windows[:1] for meme in prepared]
+            views = [classifier.preprocessor.prepare(*pairs[row]).first_view for row in chosen]
+        parts = [picture[None] if tower == "image" else [window] for picture, window in views]
         return [{INPUTS[tower]: tower_input(tower, part, spec.mean, spec.std)} for part in parts]
 
     def _onnx(self, tower):
@@ -110,20 +123,43 @@ class Converter:
             extra_options={"MatMulConstBOnly": True},
         )
 
+    def _traced(self, tower):
+        """Convert the PyTorch module itself, as optimum-intel does, which keeps attention as one operator."""
+        import openvino
+
+        backbone = self._backbone
+        size = backbone.spec.architecture.vision_cfg.image_size
+        if backbone.spec.architecture.siglip is not UNSET:
+            module = backbone.clip.visual if tower == "image" else backbone.clip.text
+            length = backbone.spec.architecture.text_cfg.context_length
+        else:
+            kind = transformers.CLIPVisionModel if tower == "image" else transformers.CLIPTextModel
+            module, length = _Pooled(kind.from_pretrained(self.make("transformers", tower))), -1
+        if tower == "image":
+            example, shape = torch.zeros(2, 3, size, size), [-1, 3, size, size]
+        else:
+            example, shape = torch.ones(2, max(length, 8), dtype=torch.long), [-1, length]
+        with torch.no_grad():
+            return openvino.convert_model(module.eval(), example_input=example, input=[(shape, example.dtype)])
+
     def openvino(self, tower, path):
         import openvino
 
-        model = openvino.Core().read_model(self._onnx(tower))
+        model, spec = self._traced(tower), self._backbone.spec
         if tower == "image":
-            model.reshape([-1, *self._calibration(tower)[0][INPUTS[tower]].shape[1:]])
+            steps = openvino.preprocess.PrePostProcessor(model)
+            steps.input().tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))
+            steps.input().model().set_layout(openvino.Layout("NCHW"))
+            pixels = steps.input().preprocess().convert_element_type(openvino.Type.f32)
+            pixels.mean([255 * mean for mean in spec.mean]).scale([255 * std for std in spec.std])
+            model = steps.build()
         openvino.save_model(model, path / "model.xml", compress_to_fp16=False)
 
     def nncf(self, tower, path):
         import nncf
         import openvino
 
-        model = openvino.Core().read_model(self.make("openvino", tower) / "model.xml")
-        inputs = self._calibration(tower)
+        model, inputs = self._traced(tower), [each[INPUTS[tower]] for each in self._calibration(tower)]
         model = nncf.quantize(
             model, nncf.Dataset(inputs), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(inputs)
         )

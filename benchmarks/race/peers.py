@@ -5,8 +5,7 @@ They resize with Pillow and decode at full size, because the shortcuts belong to
 
 import copy
 import threading
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -17,9 +16,7 @@ from hcedge.backends.batching import stack_rows
 from hcedge.backends.ort import open_session
 from hcedge.bundle.signatures import text_signature
 from hcedge.inference.towers import text_rows
-from hcedge.inputs.preprocessing import Preprocessor
 
-STOCK_ROUTE = "RapidOCR, then optimum FP32"
 INPUTS = {"image": "pixel_values", "text": "input_ids"}
 
 
@@ -64,11 +61,16 @@ def on_openvino(folder, tower, threads, streams=1, *, dtype="f32"):
     import openvino
 
     settings = {"INFERENCE_NUM_THREADS": threads * streams, "NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": dtype}
+    settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
     model, own = openvino.Core().compile_model(folder / "model.xml", "CPU", settings), threading.local()
 
     def run(values):
         own.request = getattr(own, "request", None) or model.create_infer_request()
-        return own.request.infer([values], share_inputs=True)["pooler_output"]
+        if streams == 1:
+            return own.request.infer([values], share_inputs=True)[0]
+        own.request.start_async([values], share_inputs=True)  # This takes whichever stream is free.
+        own.request.wait()
+        return own.request.get_output_tensor().data.copy()
 
     return run
 
@@ -86,7 +88,6 @@ PEERS = {
     "optimum dynamic INT8": ("dynamic", on_onnxruntime),
     "optimum static INT8": ("static", on_onnxruntime),
     "OpenVINO NNCF INT8": ("nncf", on_openvino),
-    STOCK_ROUTE: ("optimum", on_onnxruntime),
 }
 
 
@@ -96,65 +97,51 @@ def has_bfloat16():
     return information.exists() and "bf16" in information.read_text()
 
 
-@dataclass(frozen=True)
-class RapidOcrFirst(Preprocessor):
-    """Reads a missing caption with RapidOCR's defaults. Workers that run side by side each get a single thread."""
-
-    def prepare(self, image, caption, **hooks):
-        if caption is not None:
-            return super().prepare(image, caption, **hooks)
-        caption = " ".join(_rapid_ocr(self.threads)(image).txts or ())
-        return replace(super().prepare(image, caption, **hooks), ocr_text=caption)
-
-
-@cache
-def _rapid_ocr(threads):
-    from rapidocr import RapidOCR
-
-    return RapidOCR(
-        params={"Global.log_level": "error", "EngineConfig.onnxruntime.intra_op_num_threads": threads or -1}
-    )
-
-
 class Peer(Backend):
     """With one worker, every call spreads over all threads. With more, calls side by side get a thread each."""
 
     max_batch = None
 
     def __init__(self, name, folder, head, signatures, pixel_statistics, threads):
-        sizes = {"image": 64, "text": 256, "head": 64}
-        self.signatures = {
-            name: msgspec.structs.replace(signatures[name], cpu_run_size=size, packs_rows=False)
+        self.hardware, self.workers, self._folder, self._pixel_statistics = name, 1, folder, pixel_statistics
+        self.signatures, self._threads, self._is_twin = signatures, threads, False
+        self._head, self._lock, self._towers = open_session(head, 1), threading.Lock(), {}
+
+    def with_settings(self, workers, batch_size):
+        """Return a backend that shares the loaded towers. A run of the text tower takes 32 tokens for each picture."""
+        peer, sizes = copy.copy(self), {"image": batch_size, "text": 32 * batch_size, "head": 64}
+        if not self.signatures["text"].axes:  # SigLIP's captions have one length, so its runs are counted in rows.
+            sizes["text"] = batch_size
+        peer.workers = workers
+        peer.signatures = {
+            name: msgspec.structs.replace(self.signatures[name], cpu_run_size=size, packs_rows=False)
             for name, size in sizes.items()
         }
-        self.hardware, self.workers, self._folder, self._pixel_statistics = name, 1, folder, pixel_statistics
-        self._head, self._lock, self._towers = open_session(head, 1), threading.Lock(), {}
-        self._threads, self._streams = threads, {}
-        self._twin = copy.copy(self)
-        self._twin._threads, self._twin._streams = 1, {"streams": threads} if "OpenVINO" in name else {}
+        return peer
 
     def single_threaded(self):
-        return getattr(self, "_twin", self)
+        twin = copy.copy(self)
+        twin._is_twin = self.workers > 1
+        return twin
 
-    def close(self):
-        self._towers.clear()
+    def submit(self, name, batch):
+        outputs = {"scores" if name == "head" else "features": self._run(name, **batch.arrays())}
+        return lambda: outputs
 
     def _tower(self, tower):
         form, load = PEERS[self.hardware]
+        threads = 1 if self._is_twin else self._threads
+        streams = {"streams": self._threads} if self._is_twin and "OpenVINO" in self.hardware else {}
         with self._lock:
-            if (key := (tower, self._threads)) not in self._towers:
-                self._towers[key] = load(self._folder / form / tower, tower, self._threads, **self._streams)
-        return self._towers[key]
-
-    def run(self, batches):
-        return {
-            name: {"scores" if name == "head" else "features": self._run(name, **batch)}
-            for name, batch in batches.items()
-        }
+            if (tower, threads) not in self._towers:
+                self._towers[tower, threads] = load(self._folder / form / tower, tower, threads, **streams)
+        return self._towers[tower, threads]
 
     def _run(self, graph, **inputs):
         if graph == "head":
             return self._head.run(None, inputs)[0]
         if graph == "text":
             return self._tower(graph)(inputs["token_ids"].astype(np.int64))
+        if PEERS[self.hardware][0] == "openvino":  # This form normalises the pixels itself.
+            return self._tower(graph)(inputs["pixels"])
         return self._tower(graph)(tower_input(graph, inputs["pixels"], *self._pixel_statistics))

@@ -19,7 +19,7 @@ def draw(routes, path):
             *point,
             marker="o" if route.name.startswith("hcedge") else marker,
             color=colour,
-            s=90 if route.name == "hcedge INT8" else 35,
+            s=90 if route.name.startswith("hcedge INT8") else 35,
             label=route.name,
         )
         if "INT8" in route.name:
