@@ -70,7 +70,7 @@ race: $(RACE_VENV)/.installed
 
 $(RACE_VENV)/.installed: pyproject.toml benchmarks/race/requirements.txt
 	$(PYTHON) -m venv $(RACE_VENV)
-	$(RACE_VENV)/bin/pip install -e ".[export,cpu,ocr]" -r benchmarks/race/requirements.txt
+	$(RACE_VENV)/bin/pip install -e ".[export,cpu,ocr,openvino]" -r benchmarks/race/requirements.txt
 	touch $@
 
 $(BIN)/pip:

@@ -46,7 +46,7 @@ def build(folder):
     clip = write_clip(folder / "clip")
     train, test = write_samples(folder / "data", "train", 400), write_samples(folder / "data", "test", 120)
     hcedge_export.train(train, folder / "model", backbone=str(clip), dim=32, cache=folder / "cache")
-    hcedge_export.export(folder / "model", folder / "bundle", data=train, check=test, ocr=False)
+    hcedge_export.export(folder / "model", folder / "bundle", data=train, check=test, ocr=False, openvino=False)
     write_results(hcedge_export.load_model(folder / "model").reference(), test, folder / "reference.jsonl")
     return folder
 

@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import RayError
 
 from hcedge.backends.devices import Request, parse_device
+from hcedge.backends.request import CPU_KINDS
 from hcedge.backends.survey import best_device
 from hcedge.backfill.cluster import last_line
 from hcedge.errors import DeviceError, MissingExtraError, UnavailableError
@@ -46,12 +47,12 @@ def place(request: Request, device: str) -> Placement:
     """Survey the connected cluster, and choose where to run."""
     kind = parse_device(device)[0]
     nodes = [_describe(node) for node in ray.nodes() if node["Alive"]]
-    return choose(nodes if kind == "cpu" else _surveyed(nodes, request, kind), kind, request.threads)
+    return choose(nodes if kind in CPU_KINDS else _surveyed(nodes, request, kind), kind, request.threads)
 
 
 def choose(nodes: Sequence[Node], kind: str, threads: int | None) -> Placement:
     """Put an actor on each GPU that hcedge can use. If there is none, "auto" puts one on each core."""
-    usable = [node for node in nodes if node.gpus and node.cores and not node.obstacle and kind != "cpu"]
+    usable = [node for node in nodes if node.gpus and node.cores and not node.obstacle and kind not in CPU_KINDS]
     unusable = [node for node in nodes if node.obstacle]
     reasons = "".join(f"\n  {node.address}: {node.obstacle}" for node in unusable)
     if not usable and kind in _GPU_KINDS:
@@ -66,7 +67,9 @@ def choose(nodes: Sequence[Node], kind: str, threads: int | None) -> Placement:
         placement = Placement(kind, cores, 1, sum(min(node.gpus, node.cores // cores) for node in usable), labels)
     else:
         cores = threads or 1
-        placement = Placement("cpu", cores, 0, sum(node.cores // cores for node in nodes))
+        placement = Placement(
+            kind if kind in CPU_KINDS else "cpu", cores, 0, sum(node.cores // cores for node in nodes)
+        )
     if not placement.actors:
         raise DeviceError(f"no node of the Ray cluster has room for an actor with {cores} cores")
     return placement

@@ -13,6 +13,7 @@ import ray
 from filelock import FileLock
 
 from hcedge.backends.devices import Request, parse_device
+from hcedge.backends.request import CPU_KINDS
 from hcedge.bundle.files import INDEX, File
 from hcedge.bundle.hub import local_path
 from hcedge.bundle.index import Bundle, Variant
@@ -67,7 +68,7 @@ class Shipment:
             options["known"] = _unpack("known", [self.known]) / self.known.file.path
             _remove_old_snapshots()
         classifier = Classifier(folder, self.device, self.variant.precision, target=self.variant.target, **options)
-        if self.device != "cpu" and classifier.device == "cpu":
+        if self.device not in CPU_KINDS and classifier.device in CPU_KINDS:
             classifier.close()
             raise DeviceError("this worker was meant to use a GPU, and cannot: run `hcedge info` on its node")
         return classifier

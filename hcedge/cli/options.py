@@ -150,7 +150,7 @@ engine_options = _group("engine_options", _engine_options, **_ENGINE_OPTIONS)
 device = _group(
     "device",
     _device,
-    device=_option("--device", "auto (the default), cpu, cuda[:N] or tensorrt[:N].", metavar="DEVICE"),
+    device=_option("--device", "auto (the default), cpu, openvino, cuda[:N] or tensorrt[:N].", metavar="DEVICE"),
     precision=_choice("--precision", "By default, fp16 on a GPU and int8 on the CPU.", "auto", "fp32", "fp16", "int8"),
     threads=_option("--threads", "CPU threads. By default, as many as this process may use.", type=COUNT),
     target=_choice("--target", "With --device cpu, nvidia checks the GPU's graphs there.", "auto", "cpu", "nvidia"),

@@ -12,6 +12,13 @@ def _without_ocr_graphs(request, monkeypatch):
         monkeypatch.setattr(exporting, "ocr_available", lambda: False)
 
 
+@pytest.fixture(autouse=True)
+def _without_openvino_forms(request, monkeypatch):
+    """The form for OpenVINO takes a second pass through the gate, so only its own tests get it."""
+    if "openvino" not in request.path.name:
+        monkeypatch.setattr(exporting, "openvino_available", lambda: False)
+
+
 @pytest.fixture(scope="session")
 def model(tiny):
     return load_model(tiny / "model")
