@@ -5,7 +5,6 @@ python -m benchmarks.review page BUNDLE harmless/
 """
 
 import itertools
-import statistics
 import tempfile
 import time
 from dataclasses import replace
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import psutil
 
 from hcedge import Classifier, Manifest
 from hcedge.evaluation.doubts import feature_row
@@ -101,20 +101,23 @@ def page(threads, bundle, memes, uploads):
             time_in_browser(browser, path)
 
 
-def time_in_browser(browser, path):
+def browser_seconds():
+    """Return the CPU time of all of Chromium's processes. With no GPU, that includes drawing."""
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(True) if "chrom" in child.name())
+
+
+def time_in_browser(browser, path, count=50):
     tab = browser.new_page(viewport={"width": 1440, "height": 900})
-    start = time.perf_counter()
+    start, used = time.perf_counter(), browser_seconds()
     tab.goto(path.as_uri())
     tab.wait_for_selector("#stage img")
-    click.echo(f"load: {time.perf_counter() - start:.1f} s")
-    for name, step, key in (
-        ("scroll a screen", "scroll", "Home"),
-        ("decide", "decide", "Home"),
-        ("decide, unblurred", "decide", "n"),
-    ):
+    click.echo(f"load: {time.perf_counter() - start:.1f} s, with {browser_seconds() - used:.1f} s of CPU time")
+    for name, step, key in (("scroll", "scroll", "Home"), ("decide", "decide", "Home"), ("unblurred", "decide", "n")):
         tab.keyboard.press(key)
-        times = tab.evaluate(STEPS, [step, 100])
-        click.echo(f"{name}: median {statistics.median(times):.0f} ms, p95 {np.percentile(times, 95):.0f} ms")
+        used = browser_seconds()
+        median, p95 = np.percentile(tab.evaluate(STEPS, [step, count]), [50, 95])
+        cpu = 1000 * (browser_seconds() - used) / count
+        click.echo(f"{name}: median {median:.0f} ms, p95 {p95:.0f} ms, with {cpu:.0f} ms of CPU time")
 
 
 if __name__ == "__main__":

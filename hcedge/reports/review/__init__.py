@@ -14,7 +14,7 @@ from hcedge.reports.review.ordering import Upload, given_labels, order_uploads
 from hcedge.reports.review.writing import write_page
 
 MAX_UPLOADS = 5000
-"""A page holds its pictures, so this many make a file of about 200 MB."""
+"""A page holds its pictures, so this many make a file of about 140 MB."""
 
 
 @dataclass(frozen=True)
