@@ -67,7 +67,7 @@ def labels(threads, bundle, memes, seeds):
     rows = zip(infer_memes(classifier, manifest, len(manifest)), manifest.truth(), strict=True)
     scored, truth = zip(*(row for row in rows if not row[0][1].prediction.error), strict=True)
     scored = [(replace(meme, id=row), inference) for row, (meme, inference) in enumerate(scored)]
-    features, found = np.array([feature_row(inference.features) for _, inference in scored]), []
+    features, found = np.array([feature_row(inference.features) for _, inference in scored], float), []
     for seed in range(seeds):
         flipped = np.random.default_rng(seed).choice(len(truth), round(FLIPPED * len(truth)), replace=False)
         noisy = np.array(truth) ^ np.isin(np.arange(len(truth)), flipped)
