@@ -197,7 +197,7 @@ def _stages(classifier: Classifier, pairs: Sequence[_Pair], seconds: float) -> d
     prepared = [preprocessor.prepare(*pair) for pair in pairs[:_STAGE_MEMES]]
     features = Features(*encode(backend, prepared[0].pixels, prepared[0].windows))
     stages: dict[str, tuple[Callable[[Any], object], Sequence[Any]]] = {
-        "decode": (preprocessor.frames, [image for image, _ in pairs]),
+        "decode": (partial(preprocessor.prepare, caption=""), [image for image, _ in pairs]),
         "tokenize": (preprocessor.windows, [caption for _, caption in pairs]),
         "image": (partial(encode_frames, backend), [meme.pixels for meme in prepared]),
         "text": (partial(encode_windows, backend), [meme.windows for meme in prepared]),

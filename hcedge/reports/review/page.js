@@ -126,6 +126,7 @@ function drawUpload() {
   const facts = [
     [upload.error ? "Score of the picture alone" : "Score", upload.score?.toFixed(3)],
     ["Result", upload.error ? `No score (${upload.code}): ${upload.error}` : verdict, colour(upload)],
+    ["Scenes that were neither scored nor shown", upload.skipped && count(upload.skipped), "amber"],
     ["Known meme", upload.match && `${upload.match.id}, ${upload.match.label ? "blocked" : "allowed"} earlier`],
     ["Label", upload.label !== null && labelName(upload)],
     ["Chance that the label is wrong", upload.doubt !== null && `about ${Math.round(100 * upload.doubt)}%`],

@@ -6,7 +6,6 @@ import json
 import math
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from multiprocessing.pool import ThreadPool
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO
 
 from PIL import Image
 
-from hcedge.errors import InputError
+from hcedge.errors import InferenceError, InputError
 from hcedge.host.progress import printable, progress
 from hcedge.inference.classifier import Classifier
 from hcedge.inputs import images
@@ -77,6 +76,7 @@ def _row(upload: Upload) -> dict[str, Any]:
         "flagged": result.label,
         "read": result.text,
         "unread": result.unread,
+        "skipped": result.skipped_scenes,
         "match": match,
         "outputs": outputs,
     }
@@ -85,16 +85,13 @@ def _row(upload: Upload) -> dict[str, Any]:
 def _pictures(limits: Limits, upload: Upload) -> dict[str, Any]:
     """Return the frames that were scored, with the one that gave the score first, or nothing if none can be decoded."""
     deciding = 0 if upload.prediction.error else upload.prediction.frame
-    frames: list[str] = []
-    with suppress(InputError):
-        for frame in images.frames(upload.meme.image, limits, enough=_SHORTER_SIDE):
-            if frame.number == deciding or not frames:
-                swatch = data_url(frame.flat, _SWATCH_SIDE, "webp")
-            if frame.number == deciding:
-                frames.insert(0, _shrunk(frame.flat, _SHORTER_SIDE))
-            else:
-                frames.append(_shrunk(frame.flat, _SHORTER_SIDE_OF_OTHER_FRAMES))
-    return {"frames": frames, "swatch": swatch} if frames else {}
+    try:
+        frames = images.frames(upload.meme.image, limits, enough=_SHORTER_SIDE)
+    except (InputError, InferenceError):
+        return {}
+    first, *others = (frame.flat for frame in sorted(frames, key=lambda frame: frame.number != deciding))
+    shown = [_shrunk(first, _SHORTER_SIDE), *(_shrunk(other, _SHORTER_SIDE_OF_OTHER_FRAMES) for other in others)]
+    return {"frames": shown, "swatch": data_url(first, _SWATCH_SIDE, "webp")}
 
 
 def _shrunk(image: Image.Image, shorter_side: int) -> str:

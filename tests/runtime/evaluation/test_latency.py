@@ -41,9 +41,11 @@ def scripted(clock, bundle, monkeypatch):
 
     class Preprocessor:
         def __init__(self, real):
-            self.limits = real.limits
-            self.frames, self.windows = clock.costing([500]), clock.costing([400])
-            self.prepare = clock.costing([600], lambda image, caption: real.prepare(image, caption or ""))
+            self.real, self.limits, self.windows = real, real.limits, clock.costing([400])
+
+        def prepare(self, image, caption):
+            clock.now += 0.6 if caption is None else 0.5
+            return self.real.prepare(image, caption or "")
 
     class Scripted:
         def __init__(self, threads):
