@@ -25,7 +25,7 @@ class _Sessions:
     """One process's sessions, by graph and by whether they belong to the single-threaded twin."""
 
     def __init__(self, threads: int) -> None:
-        self.lock = threading.Lock()
+        self.locks: dict[tuple[str, bool], threading.Lock] = {}
         self.pool = ThreadPoolExecutor(threads, "hcedge-run")
         self.open: dict[tuple[str, bool], Run] = {}
 
@@ -45,9 +45,9 @@ class SharedCpuBackend(Backend):
         self._twin: SharedCpuBackend | None = None
         with ThreadPoolExecutor() as pool:  # Every graph is checked now, also one that is loaded later.
             list(pool.map(lambda graph: graph.path, graphs.values()))
-        for name, signature in self.signatures.items():
-            if not signature.lazy:
-                self._session(name, twin=False)
+        with ThreadPoolExecutor(self.workers) as pool:
+            eager = [name for name, signature in self.signatures.items() if not signature.lazy]
+            list(pool.map(partial(self._session, twin=False), eager))
         if self.call_threads > 1:
             self._twin = copy.copy(self)
             self._twin._is_twin = True
@@ -84,7 +84,7 @@ class SharedCpuBackend(Backend):
     def _session(self, name: str, *, twin: bool) -> Run:
         sessions = self._sessions.get()
         if (name, twin) not in sessions.open:
-            with sessions.lock:
+            with sessions.locks.setdefault((name, twin), threading.Lock()):
                 if (name, twin) not in sessions.open:
                     if (graph := self._graphs.get(name)) is None:
                         raise ValueError(CLOSED)

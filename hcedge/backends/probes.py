@@ -19,10 +19,6 @@ from hcedge.errors import DeviceError
 _Values = dict[str, list[Array]]
 
 
-class WrongAnswersError(DeviceError):
-    """A device ran the probes and missed the reference's results."""
-
-
 def read_probes(request: Request) -> dict[str, Array]:
     with np.load(io.BytesIO(request.bundle.probes.read(request.folder)), allow_pickle=False) as arrays:
         return dict(arrays)
@@ -48,9 +44,9 @@ def check_variant(backend: Backend, variant: Variant, arrays: Mapping[str, Array
         if not errors[name] <= graph.probe_limit  # Written this way so that NaN is a miss.
     ]
     if misses:
-        raise WrongAnswersError(
+        raise DeviceError(
             f"{variant.name} gives wrong answers on {backend.hardware}, and is refused: {'; '.join(misses)}. "
-            "Try another --precision or --device, or another version of TensorRT or ONNX Runtime"
+            "Try another --precision or --device, or another version of the engine"
         )
 
 

@@ -34,8 +34,9 @@ def survey() -> Iterator[tuple[str, Support]]:
 
 
 def best_device(device: str = "auto") -> tuple[str, str]:
-    """Return the first kind of device that is present here, and what it would run on."""
-    return choose(device, lambda kind, index: load_device(kind).describe(index))[:2]
+    """Return the first kind of GPU that is present here, or "cpu" for either of its engines, and its description."""
+    kind, description, _ = choose(device, lambda kind, index: load_device(kind).describe(index))
+    return "cpu" if kind in CPU_KINDS else kind, description
 
 
 def runnable(request: Request, device: str) -> Iterator[tuple[str, Variant]]:
