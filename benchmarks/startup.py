@@ -1,19 +1,22 @@
-"""Time one meme from process start to exit: `hcedge predict` against a plain PyTorch script, and `hcedge --help`.
+"""Time one meme from process start to its score, on each CPU engine and in a plain PyTorch script.
 
     python benchmarks/startup.py MODEL BUNDLE IMAGE
 
-The model must have published weights. Runs take turns, after one of each to fill the file cache.
+The model must have published weights. Each command first runs with an empty hcedge cache, as on a new device, and then
+the commands take turns.
 """
 
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import click
 
+from hcedge.bundle.index import Bundle
 from hcedge.reports import tables
 
 ROUNDS, CAPTION = 3, "when the tea is ready"
@@ -42,20 +45,32 @@ with torch.inference_mode():
 @click.argument("image")
 def main(model, bundle, image):
     hcedge = Path(sys.executable).with_name("hcedge")
-    commands = {
-        "PyTorch script": [sys.executable, "-c", SCRIPT, model, image, CAPTION],
-        "hcedge predict": [hcedge, "-q", "predict", bundle, image, "--text", CAPTION, "--device", "cpu"],
-        "hcedge --help": [hcedge, "--help"],
-    }
-    seconds, outputs = {name: [] for name in commands}, {}
-    for name, command in list(commands.items()) * (ROUNDS + 1):
-        start = time.perf_counter()
-        outputs[name] = subprocess.check_output(command, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-        seconds[name].append(time.perf_counter() - start)
-    rows = [
-        (name, f"{statistics.median(times[1:]):.2f} s", outputs[name].split("\n")[0]) for name, times in seconds.items()
-    ]
-    click.echo(tables.aligned([("command", "median", "output"), *rows]))
+    commands = {"PyTorch script": [sys.executable, "-c", SCRIPT, model, image, CAPTION]}
+    has_form = any(variant.openvino_parity for variant in Bundle.read(bundle).variants)
+    for device in ("cpu", "openvino") if has_form else ("cpu",):
+        predict = [hcedge, "-q", "predict", bundle, image, "--device", device]
+        commands |= {f"--device {device}": [*predict, "--text", CAPTION], f"--device {device}, no caption": predict}
+    commands["hcedge --help"] = [hcedge, "--help"]
+    runs = {name: [] for name in commands}
+    with tempfile.TemporaryDirectory() as caches:
+        for name, command in list(commands.items()) * (ROUNDS + 1):
+            runs[name].append(first_line(command, Path(caches, name)))
+    rows = [("command", "first start", "later starts", "output")]
+    for name, ((first, line), *later) in runs.items():
+        rows.append((name, f"{first:.2f} s", f"{statistics.median(seconds for seconds, _ in later):.2f} s", line[-50:]))
+    click.echo(tables.aligned(rows))
+
+
+def first_line(command, cache):
+    """Return the seconds until the command prints a line, and that line."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HCEDGE_CACHE": str(cache), "PYTHONUNBUFFERED": "1"}
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        line, seconds = process.stdout.readline(), time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode:
+        raise click.ClickException(f"{command[0]} ended with status {process.returncode}")
+    return seconds, line.strip()
 
 
 if __name__ == "__main__":
