@@ -14,15 +14,15 @@ _FIVE_SETTINGS = {
     "Det.limit_side_len": 480,
     "Rec.rec_batch_num": 1,
 }
-# These lines are as high as hcedge's, and short ones are not padded to 320 pixels.
-_SMALL_LINES = {"Rec.rec_img_shape": [3, 40, 80]}
+# Short lines are then not padded to 320 pixels. On OpenVINO, RapidOCR fails on lines that are lower than 48.
+_SHORT_LINES = {"Rec.rec_img_shape": [3, 48, 96]}
 
 # For each reader, these are its settings and whether it runs on OpenVINO in bfloat16.
 READERS = {
     "RapidOCR": ({}, False),
     "tuned RapidOCR": (_FIVE_SETTINGS, False),
     "tuned RapidOCR in bfloat16": (_FIVE_SETTINGS, True),
-    "tuned RapidOCR in bfloat16 with small lines": (_FIVE_SETTINGS | _SMALL_LINES, True),
+    "tuned RapidOCR in bfloat16 with short lines": (_FIVE_SETTINGS | _SHORT_LINES, True),
 }
 
 _idle, _lock = {}, threading.Lock()
