@@ -131,6 +131,9 @@ class _Translator(Dialect):
 
     def _convolve(self, node: ir.Node) -> ir.Value:
         x, step, zero_point, codes, scales, _, *grid, bias = (_input(node, place) for place in range(9))
+        if (source := x.producer()) and source.op_type == "Transpose":
+            # OpenVINO convolves integers only if it has quantized them itself, so the pixels go through a quantizer.
+            x = self.op("QuantizeLinear", self.cast(x, np.float32), 1.0, np.uint8(0))
         weight = self.op("DequantizeLinear", codes, scales, axis=0)
         offset = (_array(bias) * _array(scales) * _array(step)).astype(np.float32)
         result = self.op("Conv", self.op("DequantizeLinear", x, step, zero_point), weight, offset, **node.attributes)
@@ -160,7 +163,9 @@ class _Translator(Dialect):
         )
         groups = self.op("Reshape", self.op("Softmax", self._multiply(padded), axis=-1), [0, 0, -1, _CLASS_GROUP])
         group = self.ops("TopK", self.op("ReduceMax", groups, [3], keepdims=0), [1], outputs=2)[1]
-        best, place = self.ops("TopK", self.op("GatherND", groups, group, batch_dims=2), [1], outputs=2)
+        members = self.op("Expand", self.op("Unsqueeze", group, [3]), [1, 1, 1, _CLASS_GROUP])
+        chosen = self.op("Squeeze", self.op("GatherElements", groups, members, axis=2), [2])
+        best, place = self.ops("TopK", chosen, [1], outputs=2)
         return [best, self.op("Add", self.op("Mul", group, [_CLASS_GROUP]), place)]
 
 
