@@ -16,7 +16,7 @@ from hcedge.errors import InferenceError
 from hcedge.inference.prediction import FailedPrediction, Match, Prediction
 from hcedge.inference.towers import Features
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.preprocessing import PreparedMeme
+from hcedge.inputs.preprocessing import RULES_VERSION, PreparedMeme
 
 if TYPE_CHECKING:
     from hcedge.inference.known import KnownMemes
@@ -28,6 +28,7 @@ _IDENTITY_CHARACTERS = 32
 
 # These fields describe a bundle, and have no effect on any result. A field that is added later counts by default.
 _DESCRIPTIVE = {"format_version", "hcedge_version", "probes", "baseline", "parity", "checked_on", "memory_megabytes"}
+_DESCRIPTIVE |= {"checks", "tokenizer_overrides"}
 
 
 class Decider:
@@ -126,12 +127,12 @@ def variant_fingerprint(bundle: Bundle, variant: Variant, limits: Limits) -> str
     """Hash all that decides a variant's scores: the checksums of its graphs and other files, and its settings."""
     fields = msgspec.structs.asdict(bundle) | msgspec.structs.asdict(variant)
     deciding = {name: value for name, value in fields.items() if name not in {*_DESCRIPTIVE, "variants", "outputs"}}
-    return _digest(deciding, limits.frames)
+    return _digest(deciding, limits.frames, float(limits.decoded_megapixels), limits.ocr_steps)
 
 
 def identity(fingerprint: str, variant: str, outputs: Sequence[Output], settings: Preprocessing) -> str:
-    """Return a name that two predictors share only if they run the same model with the same thresholds."""
-    return _digest(fingerprint, variant, outputs, settings)
+    """Return a name that two predictors share only if they run the same model, thresholds and rules for inputs."""
+    return _digest(fingerprint, variant, outputs, settings, RULES_VERSION)
 
 
 def bundle_identity(

@@ -12,7 +12,7 @@ import numpy as np
 from hcedge.arrays import Floats, Pixels
 from hcedge.bundle.settings import main_outputs
 from hcedge.inference.classifier import Classifier
-from hcedge.inference.known import Neighbour
+from hcedge.inference.known import Neighbour, Query
 from hcedge.inference.prediction import Prediction
 from hcedge.inference.towers import Features, encode_frames, encode_windows, score_views
 from hcedge.inputs.images import ImageSource
@@ -80,12 +80,13 @@ def why(classifier: Classifier, image: ImageSource, caption: str | None = None) 
     words = _hide_words(classifier, meme.caption, features.image[deciding], score)
     regions = _hide_regions(classifier, picture, features.text, score)
     flagged = any(prediction.scores[output.name] >= output.threshold for output in main_outputs(classifier.outputs))
+    known = classifier.known
     return Reasons(
         prediction,
         meme.caption,
         sorted(words, key=lambda word: word.effect, reverse=flagged),
         sorted(regions, key=lambda region: region.effect, reverse=flagged),
-        None if classifier.known is None else classifier.known.nearest(meme, features, _NEIGHBOURS),
+        None if known is None else known.nearest(Query(meme, features, classifier.preprocessor), _NEIGHBOURS),
         picture,
     )
 

@@ -1,52 +1,92 @@
 """Finding the few entries that are worth comparing with a meme, among millions.
 
-An entry's code is a SimHash: the signs of 256 random projections. A copy seldom changes the sign of a large projection,
-so a search reads only the bits of the query's largest ones. The codes are also kept bit-sliced, with one row of packed
-bits for each projection, which lets NumPy count the agreeing bits of a million entries in about a millisecond.
+An entry's code holds the signs of 256 projections. A copy seldom changes the sign of a large projection, so a search
+reads only the bits of the query's largest ones. The codes are also kept bit-sliced, with one row of packed bits for
+each projection, which lets NumPy count the agreeing bits of a million entries in about a millisecond.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hcedge.arrays import Floats
-from hcedge.inference.known.signature import CODE_BITS
+from hcedge.inference.known.codes import CODE_BITS
 
 _Bits = NDArray[np.uint8]
+_Numbers = NDArray[np.int64]
 
-_SCANNED_BITS = 31  # One less than a power of two leaves no bit over when they are added in threes.
-_RANKED = 256  # About this many entries pass the scan, and are ranked by all of their bits.
-_NEAREST = 32
-_DUPLICATE = 0.83  # Nearness estimates the cosine between two memes.
+_RANKED = 256  # At least this many entries pass the scan, and are ranked by all of their bits.
+_OPEN_BLOCK = 16_384  # A block takes further entries until it has this many, so that adding one copies little.
+_SLICED_AT_ONCE = 4096
 _BIT_MASKS = (128 >> np.arange(8)).astype(np.uint8)[:, None]
 
 
+@dataclass(frozen=True)
+class _Block:
+    numbers: _Numbers
+    codes: _Bits  # [entries, bytes]
+    slices: _Bits  # [bits, entries / 8]
+    present: _Bits  # [entries / 8]
+
+    @classmethod
+    def of(cls, numbers: _Numbers, codes: _Bits) -> "_Block":
+        parts = (codes[start : start + _SLICED_AT_ONCE] for start in range(0, len(codes), _SLICED_AT_ONCE))
+        slices = [np.packbits(part.T.copy()[:, None] & _BIT_MASKS, axis=2).reshape(CODE_BITS, -1) for part in parts]
+        return cls(numbers, codes, np.hstack(slices), np.packbits(np.ones(len(numbers), bool)))
+
+    def without(self, numbers: Sequence[int]) -> "_Block":
+        return replace(self, present=self.present & np.packbits(np.isin(self.numbers, numbers, invert=True)))
+
+    def scan(self, projections: Floats, bits: int) -> _Numbers:
+        """Return the rows that agree best with the signs of the largest projections."""
+        if len(self.present) <= _RANKED:
+            return _rows(self.present)
+        largest = np.argsort(-np.abs(projections))[:bits]
+        digits = _count([self.slices[bit] if projections[bit] > 0 else ~self.slices[bit] for bit in largest])
+        above, tied = np.zeros_like(self.present), self.present
+        for digit in digits:  # This finds the lowest count to accept, one binary digit at a time.
+            if np.count_nonzero(wider := above | tied & digit) >= _RANKED:
+                tied = tied & digit
+            else:
+                above, tied = wider, tied & ~digit
+        return _rows(above | tied)
+
+
+@dataclass(frozen=True)
 class Index:
-    """Codes by the number of their decision. The caller keeps threads apart."""
+    """Codes by the number of their decision. An index never changes, so threads share it without a lock."""
 
-    def __init__(self) -> None:
-        self._numbers = np.zeros(0, np.int64)
-        self._codes = np.zeros((0, CODE_BITS // 8), np.uint8)
-        self._slices = np.zeros((CODE_BITS, 0), np.uint8)
+    blocks: tuple[_Block, ...] = ()
 
-    def add(self, rows: Sequence[tuple[int, bytes]]) -> None:
-        whole_bytes = len(self._numbers) // 8
-        codes = np.frombuffer(b"".join(code for _, code in rows), np.uint8).reshape(len(rows), -1)
-        self._numbers = np.append(self._numbers, [number for number, _ in rows])
-        self._codes = np.concatenate([self._codes, codes])
-        slices = np.packbits(self._codes[8 * whole_bytes :].T.copy()[:, None] & _BIT_MASKS, axis=2)
-        self._slices = np.hstack([self._slices[:, :whole_bytes], slices.reshape(CODE_BITS, -1)])
+    def updated(self, added: Iterable[tuple[int, bytes]], removed: Sequence[int]) -> "Index":
+        blocks = [block.without(removed) for block in self.blocks] if removed else list(self.blocks)
+        listed, joined = [], bytearray()
+        for number, code in added:
+            listed.append(number)
+            joined += code
+        if not listed:
+            return Index(tuple(blocks))
+        numbers, codes = np.array(listed, np.int64), np.frombuffer(joined, np.uint8).reshape(-1, CODE_BITS // 8)
+        while blocks and len(blocks[-1].numbers) < max(_OPEN_BLOCK, len(numbers)):
+            last = blocks.pop()
+            rows = _rows(last.present)
+            numbers, codes = np.append(last.numbers[rows], numbers), np.vstack([last.codes[rows], codes])
+        return Index((*blocks, _Block.of(numbers, codes)))
 
-    def shortlist(self, projections: Floats) -> list[int]:
-        """Return the numbers of the nearest entries, and of the latest near-duplicates, since the latest decides."""
-        largest = np.argsort(-np.abs(projections))[:_SCANNED_BITS]
-        agreeing = [self._slices[bit] if projections[bit] > 0 else ~self._slices[bit] for bit in largest]
-        rows = np.flatnonzero(np.unpackbits(_highest(_count(agreeing)), count=len(self._numbers)).view(bool))
-        weights = projections / np.abs(projections).sum()
-        nearness = 2 * np.einsum("rb,b->r", np.unpackbits(self._codes[rows], axis=1), weights) - weights.sum()
-        nearest, duplicates = rows[np.argsort(nearness)[-_NEAREST:]], rows[nearness > _DUPLICATE][-_NEAREST:]
-        return list(self._numbers[np.union1d(nearest, duplicates)].tolist())
+    def search(self, projections: Floats, bits: int) -> tuple[_Numbers, Floats]:
+        """Return the numbers of some hundreds of the nearest entries in rising order, and an estimate of each cosine.
+
+        `bits` is how many bits the scan reads. It is one less than a power of two, and loose copies need more.
+        """
+        weights = (projections / max(np.abs(projections).sum(), 1e-9)).astype(np.float32)
+        numbers, sums = [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
+        for block in self.blocks:
+            rows = block.scan(projections, bits)
+            numbers.append(block.numbers[rows])
+            sums.append(np.einsum("rb,b->r", np.unpackbits(block.codes[rows], axis=1).astype(np.float32), weights))
+        return np.concatenate(numbers), 2 * np.concatenate(sums) - weights.sum()
 
 
 def _count(slices: list[_Bits]) -> list[_Bits]:
@@ -61,12 +101,7 @@ def _count(slices: list[_Bits]) -> list[_Bits]:
     return [*_count(carries), total]
 
 
-def _highest(digits: list[_Bits]) -> _Bits:
-    """Mark the entries with the highest sums, by finding the lowest sum to accept one digit at a time."""
-    above, tied = np.zeros_like(digits[0]), np.full_like(digits[0], 255)
-    for digit in digits:
-        if np.count_nonzero(wider := above | tied & digit) >= _RANKED:
-            tied = tied & digit
-        else:
-            above, tied = wider, tied & ~digit
-    return above | tied
+def _rows(marks: _Bits) -> _Numbers:
+    marked = np.flatnonzero(marks != 0)
+    places = np.flatnonzero(np.unpackbits(marks[marked]))
+    return np.asarray(8 * marked[places // 8] + places % 8, np.int64)

@@ -1,80 +1,124 @@
-"""Deciding whether a meme is a copy of a remembered one.
+"""Deciding whether a decision applies to an upload.
 
-A blocked meme is matched loosely, so that an edit does not get it through. An allowed meme is matched strictly, so
-that an edit does not inherit the allowance. `benchmarks/known.py` measures these limits on other memes than those that
-they were chosen on.
+A block follows a meme through edits, as long as it is the same picture with the same lettering. An allowance holds only
+while nothing is added. `benchmarks/known.py` measures these limits on other memes than those they were chosen on.
 """
 
-import numpy as np
-
 from hcedge.arrays import Floats
-from hcedge.inference.known.signature import Caption, trigrams
+from hcedge.inference.known import format1, outline, seal
+from hcedge.inference.known.evidence import BLOCKED, Evidence, Query
+from hcedge.inference.known.record import Event
+from hcedge.inference.known.words import MOST_MISREAD, Caption, changes
 
-# The least cosine between two pictures. The less the captions prove, the more the pictures must.
-_PICTURE_LIMIT = 0.45
-_PICTURE_LIMIT_WITH_FEW_WORDS = 0.75
-_PICTURE_LIMIT_WITHOUT_WORDS = 0.9
-_FEW_TRIGRAMS = 8
+# Shares of a blocked picture's edges.
+_WHOLE, _LEAST_SHOWN = 0.97, 0.5
+_MOST_LOST, _MOST_ADDED = 0.1, 0.5
+_MOST_COVERED = 0.03  # A watermark hides about 0.01, and another caption on the same template 0.04 or more.
+_UNTOUCHED_PATCH = 0.25  # Resizing and compression change less of a patch than this, and another word changes more.
+_QUIET_PATCH = 0.08  # Below this, nothing has been written over the picture.
+_SAME_COLOURS = 40
 
-# A crop only loses words and a screenshot only adds them, so most of the shorter caption must be in the longer one.
-_SHARED_OF_SHORTER = 0.7
-# This much of the remembered caption must be left. OCR drops a whole line once a crop has cut into it.
-_KEPT_WHEN_READ = 0.25
-_KEPT_WHEN_GIVEN = 0.5
-# If each caption has more letters than this in words that the other lacks, a phrase was replaced and not misread.
-_MOST_LETTERS_MISREAD = 30
+# Shares of a blocked caption's trigrams. OCR drops a whole line once a crop has cut into it.
+_ALL_WORDS, _MOST_WORDS, _SOME_WORDS = 0.8, 0.5, 0.15
 
-# The largest change in any region of a sketch, in levels of 0 to 255. Saving a JPEG again changes a region by about
-# 1, a small added word by 4 or more, and a word at the edge of legibility by 1.5 or more.
-_SAME_PICTURE = 3.0
-_IDENTICAL_PICTURE = 1.0
+_SAME_FEATURES = 0.85  # Below this cosine, an upload is not worth decoding again to compare it with a seal.
 
 
-def is_copy(similarity: float, known: Caption, caption: Caption) -> bool:
-    """Whether a meme is a copy, perhaps an edited one, of a blocked meme. `similarity` is the pictures' cosine."""
-    if similarity < _PICTURE_LIMIT:
+def applies(event: Event, evidence: Evidence, query: Query, cosines: Floats, *, is_likely: bool) -> bool:
+    """`cosines` is [the entry's scenes, the upload's pictures].
+
+    Laying pictures over each other takes some milliseconds, so it is done only if the words or `is_likely` suggest it.
+    """
+    if event.label != BLOCKED:
+        return _is_unchanged(event, evidence, query, cosines)
+    if evidence.outline_code is None:
+        captions = (query.caption, *query.further_captions)
+        return any(format1.is_copy(cosines, event.words(read=False), caption) for caption in captions)
+    if evidence.needs_caption:
+        captions = (query.caption, *query.further_captions)
+        if not any(_says_the_same(event.words(read=False), caption) for caption in captions):
+            return False
+    if _is_same_file(event, query):
+        return True
+    known = event.words(read=query.is_read)
+    kept = known.share_in(query.caption) if known.letters else 0
+    if evidence.outlines is None or not (is_likely or kept >= _MOST_WORDS):
         return False
-    if not known.letters:
-        # Words that OCR read are part of the picture, so the picture's limit judges them.
-        return similarity >= _PICTURE_LIMIT_WITHOUT_WORDS and (caption.read or not caption.letters)
-    if len(known.trigrams & caption.trigrams) < _FEW_TRIGRAMS and similarity < _PICTURE_LIMIT_WITH_FEW_WORDS:
+    overlays = []
+    for scene, row in zip(outline.unpack(evidence.outlines), cosines, strict=True):
+        # One scene proves nothing, since unrelated clips share openings and end cards. So each one must be there.
+        if (overlay := _find(scene, query, row, thorough=kept >= _ALL_WORDS)) is None:
+            return False
+        overlays.append(overlay)
+    return _has_same_lettering(event, query, overlays)
+
+
+def _find(scene: outline.Outline, query: Query, cosines: Floats, *, thorough: bool) -> outline.Overlay | None:
+    for row in (-cosines).argsort():
+        found = query.pictures()[int(row)].overlay(scene, thorough=thorough)
+        if found and found.shown >= _LEAST_SHOWN and found.lost <= _MOST_LOST and found.added <= _MOST_ADDED:
+            return found
+    return None
+
+
+def _has_same_lettering(event: Event, query: Query, overlays: list[outline.Overlay]) -> bool:
+    """The pictures are the same for the most part. The more they differ, the more the words must prove."""
+    worst_patch = max(overlay.worst_patch for overlay in overlays)
+    is_untouched = worst_patch <= _UNTOUCHED_PATCH
+    is_identical = is_untouched and all(overlay.shown >= _WHOLE for overlay in overlays)
+    if not event.words(read=True).letters and any(overlay.recoloured > _SAME_COLOURS for overlay in overlays):
+        return False  # Flags and signs can differ in nothing but their colours.
+    if not is_untouched and any(overlay.lost > _MOST_COVERED for overlay in overlays):
         return False
-    return _same_words(known, caption)
+    if is_identical and any(overlay.turned for overlay in overlays):
+        return True  # OCR makes nonsense of mirrored lettering.
+    if not query.is_read and event.caption and _says_the_same(event.words(read=False), query.caption):
+        return True
+    known, lettering = event.words(read=True), query.lettering()
+    if lettering is None or event.lettering is None:
+        # A crop must leave some of the lettering, whether or not that can be read.
+        return is_identical or (is_untouched and (lettering is None or bool(lettering.letters)))
+    if not is_untouched:
+        return _says_the_same(known, lettering)
+    if not is_identical and (kept := known.share_in(lettering)) < _ALL_WORDS:
+        # OCR makes nonsense of a line that a crop has cut into, so only the share of the words that are left counts.
+        return kept >= _MOST_WORDS or (kept >= _SOME_WORDS and lettering.share_in(known) >= _MOST_WORDS)
+    return not _has_other_small_type(known, lettering, is_quiet=worst_patch <= _QUIET_PATCH)
 
 
-def is_unchanged(known_sketch: Floats, sketch: Floats, known: Caption, caption: Caption) -> bool:
-    """Whether a meme is an allowed one with nothing added: each of its views is known, and its words are the same."""
-    differences = sketch[:, None] - known_sketch[None]  # [views, known views, regions, projections]
-    change = np.sqrt(np.square(differences).mean(axis=3)).max(axis=2).min(axis=1).max()
-    if known.text.replace(" ", "") == caption.text.replace(" ", ""):
-        return bool(change <= _SAME_PICTURE)
-    # OCR seldom spells a caption as its transcription does, but it cannot find new words in an identical picture.
-    return bool(change <= _IDENTICAL_PICTURE) and caption.read and _same_words(known, caption)
+def _has_other_small_type(known: Caption, lettering: Caption, *, is_quiet: bool) -> bool:
+    """An outline misses a change in very small type. OCR sees it, but is believed only if it is not just misreading."""
+    found = changes(known, lettering)
+    if max(known.share_in(lettering), lettering.share_in(known)) < _MOST_WORDS:
+        return found.replaced or found.overwritten
+    return found.misread <= MOST_MISREAD and (found.replaced or (found.overwritten and is_quiet))
 
 
-def shared_words(known: Caption, caption: Caption) -> float:
-    """Return the share of the known caption's trigrams that the other has too. Two empty captions share all."""
-    return len(known.trigrams & caption.trigrams) / len(known.trigrams) if known.letters else float(not caption.letters)
-
-
-def _same_words(known: Caption, caption: Caption) -> bool:
-    shared = len(known.trigrams & caption.trigrams)
-    if not shared or shared < _SHARED_OF_SHORTER * min(len(known.trigrams), len(caption.trigrams)):
+def _says_the_same(known: Caption, caption: Caption) -> bool:
+    """Words may be added before and after, as a watermark or a screenshot adds them."""
+    if not (known.read or caption.read):
+        return known.letters in caption.letters
+    if known.share_in(caption) < _ALL_WORDS:
         return False
-    if known.read or caption.read:
-        replaced = min(_foreign_letters(known, caption), _foreign_letters(caption, known))
-        return shared_words(known, caption) >= _KEPT_WHEN_READ and replaced <= _MOST_LETTERS_MISREAD
-    # Given captions hold none of our OCR's mistakes, so even one word that was swapped for another is meant.
-    lost = Caption(" ".join(sorted(set(known.words) - set(caption.words))), read=False)
-    new = Caption(" ".join(sorted(set(caption.words) - set(known.words))), read=False)
-    swapped = _foreign_letters(lost, new) and _foreign_letters(new, lost)
-    return shared_words(known, caption) >= _KEPT_WHEN_GIVEN and not swapped
+    found = changes(known, caption)
+    return not (found.replaced or found.overwritten or found.reworded)
 
 
-def _foreign_letters(caption: Caption, other: Caption) -> int:
-    """Count the letters of the words that are neither a piece nor a slight misspelling of something in `other`."""
-    return sum(
-        len(word)
-        for word in set(caption.words)
-        if word not in other.letters and 2 * len(trigrams(word) & other.trigrams) < len(trigrams(word))
-    )
+def _is_unchanged(event: Event, evidence: Evidence, query: Query, cosines: Floats) -> bool:
+    """Whether the upload is an allowed meme with nothing added, either to its picture or to the words sent with it."""
+    allowed = {"", *(text.replace(" ", "") for text in (event.caption, event.lettering) if text)}
+    sent = query.further_captions if query.is_read else [query.caption, *query.further_captions]
+    if any(caption.text.replace(" ", "") not in allowed for caption in sent):
+        return False
+    if evidence.sketch is not None:
+        return format1.is_unchanged(evidence.sketch, event.words(read=False), query)
+    if _is_same_file(event, query):
+        return True
+    if evidence.seal is None or cosines.max() < _SAME_FEATURES or (still := query.still()) is None:
+        return False
+    has_new_words = query.is_read and changes(event.words(read=True), query.caption).extended
+    return not has_new_words and seal.is_intact(evidence.seal, still, is_jpeg=query.is_jpeg())
+
+
+def _is_same_file(event: Event, query: Query) -> bool:
+    return event.file_hash is not None and event.file_hash == query.file_hash()

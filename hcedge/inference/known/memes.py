@@ -3,49 +3,50 @@
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from hcedge.arrays import Pixels
-from hcedge.bundle.baseline import unit_length
-from hcedge.errors import InputError, KnownError
-from hcedge.inference.known import matching
+from hcedge.arrays import Floats
+from hcedge.errors import InputError, KnownError, MissingExtraError
+from hcedge.inference.known import matching, pdq, storage
+from hcedge.inference.known.codes import CODE_BITS
+from hcedge.inference.known.evidence import ALLOWED, BLOCKED, Query, decode, directions, project
 from hcedge.inference.known.index import Index
-from hcedge.inference.known.record import Entry, Record, Space, create, transaction
-from hcedge.inference.known.signature import Caption, Signature, directions, sketch
+from hcedge.inference.known.record import (
+    KINDS_OF_CODE,
+    MEME_CODE,
+    OUTLINE_CODE,
+    PDQ_CODE,
+    Entry,
+    Event,
+    Record,
+    Space,
+    create_file,
+    storable,
+    transaction,
+    unless_damaged,
+)
 from hcedge.inference.prediction import Match
 from hcedge.inference.towers import Features
-from hcedge.inputs import captions
-from hcedge.inputs.preprocessing import PreparedMeme
+from hcedge.inputs.preprocessing import PreparedMeme, Preprocessor
 
 MAX_ID_CHARACTERS = 1024
+MAX_NOTE_CHARACTERS = 4096
 
-_ALLOWED, _BLOCKED = 0, 1
-_DEFAULT_ID_BYTES = 8
+_DEFAULT_ID_CHARACTERS = 16
 _SIMILARITY_DECIMALS = 4
 
-
-@dataclass(frozen=True)
-class Decision:
-    """A moderator's decision about a meme that has been through the towers."""
-
-    label: int
-    """1 blocks the meme and 0 allows it."""
-    meme: PreparedMeme
-    features: Features
-    id: str | int | None = None
-    """The name that matches report and that `forget` takes. By default it is derived from the meme."""
-    other_decodings: Sequence[Pixels] = ()
-    """The meme's pixels as other variants decode them, which an allowance covers too."""
-
-    def __post_init__(self) -> None:
-        if self.label not in (_ALLOWED, _BLOCKED):
-            raise InputError(f"a label is 1 to block a meme or 0 to allow it, not {self.label!r}")
-        if self.id is not None and not 0 < len(_id_text(self.id)) <= MAX_ID_CHARACTERS:
-            raise InputError(f"an id has from 1 to {MAX_ID_CHARACTERS} characters")
+# How many bits each search scans. A copy's outline code is nearly the original's, and any of PDQ's bits may change.
+_MEME_BITS, _OUTLINE_BITS, _PDQ_BITS = 31, 15, 63
+_NEAREST = 16
+_DUPLICATE = 0.83  # The latest entries with this cosine are compared too, because the latest decides.
+# Without words in its favour, an entry is laid over the upload only if it is among the very nearest in one respect.
+_LIKELY = 2
+_LIKELY_OUTLINE, _LIKELY_FEATURES = 0.65, 0.55
 
 
 @dataclass(frozen=True)
@@ -56,23 +57,37 @@ class Neighbour(Match):
     """The share of its caption's letter trigrams that the other meme has too."""
 
 
+@dataclass(frozen=True)
+class _View:
+    """The file's indexes as of one state. A lookup that finds a later state makes a new view, and needs no lock."""
+
+    common: Floats
+    stamp: str = ""
+    last: int = 0
+    last_uid: str | None = None
+    indexes: Sequence[Index] = field(default_factory=lambda: [Index() for _ in KINDS_OF_CODE])
+
+
 class KnownMemes:
     """A file of known memes. Any number of threads and processes may share it, and each call sees the latest writes.
 
     Args:
-        path: The file, which is created if it is missing.
         space: The towers that compute the features. An existing file must have been made with the same ones.
+        preprocessor: It decodes or reads an upload again, where a comparison needs that.
+        create: Whether to create a missing file. One that has been deleted is never created again.
     """
 
-    def __init__(self, path: str | os.PathLike[str], space: Space) -> None:
-        self.path = Path(path).absolute()
-        self._space, self._index, self._indexed = space, Index(), 0
-        self._last_code: bytes | None = None
-        self.created = create(self.path, space)
-        with transaction(self.path) as record:
-            self._catch_up(record)
+    def __init__(
+        self, path: str | os.PathLike[str], space: Space, preprocessor: Preprocessor, *, create: bool = True
+    ) -> None:
+        self.path, self._space, self._preprocessor = Path(path).absolute(), space, preprocessor
+        self._view, self._digest = _View(space.common), ("", "")
+        self.created = create and create_file(self.path)
+        self.check()
+        storage.mark_as_used(self.path)
 
     def __len__(self) -> int:
+        """The number of decisions in force."""
         with transaction(self.path) as record:
             return record.count()
 
@@ -80,106 +95,198 @@ class KnownMemes:
         """An empty file is still a file, and asking must not cost a count of its rows."""
         return True
 
-    def remember(self, decisions: Iterable[Decision]) -> list[str]:
-        """Record the decisions in one transaction, and return their ids once they are on the disk."""
-        entries = list(map(_entry, decisions))  # Producing a decision may take a lookup, so no lock is held yet.
+    def check(self) -> None:
+        """Raise `KnownError` if the file is gone or cannot be used."""
+        view = self._view
+        with unless_damaged(self.path), transaction(self.path) as record:
+            self._catch_up(view, record)
+
+    def listing(self, after: int = 0, limit: int | None = None) -> list[Event]:
+        """Return the lines of the history whose `number` is above `after`, in rising order."""
+        with transaction(self.path) as record:
+            return list(record.events(after, limit))
+
+    def digest(self) -> str:
+        """Return a hash of the decisions in force, which is equal on replicas that agree."""
+        with transaction(self.path) as record:
+            if (known := self._digest)[0] != record.stamp:
+                known = self._digest = record.stamp, record.digest()
+        return known[1]
+
+    def remember(self, entries: Sequence[Entry]) -> None:
+        """Record decisions in one transaction. Each replaces an earlier one with its id on the same meme."""
         with transaction(self.path, write=True) as record:
-            self._catch_up(record)
-            for entry in entries:
-                record.add(entry, np.packbits(entry.signature.projections(self._space.common) > 0).tobytes())
-        return [entry.id for entry in entries]
+            common = adopt_space(record, self._space, self.path).common
+            for event, evidence in entries:
+                replaced = [old for old in record.with_id(event.id) if old.in_force and old.meme == event.meme]
+                number = record.add(event, evidence, common)
+                for old in replaced:
+                    record.end(old.number, number, erase=False)
 
     def match(self, memes: Sequence[PreparedMeme], features: Sequence[Features]) -> list[Match | None]:
-        """For each meme, return the last decision that applies to it."""
-        return [_last_match(meme, *self._candidates(meme, row)) for meme, row in zip(memes, features, strict=True)]
+        return [self.find(Query(*meme, self._preprocessor)) for meme in zip(memes, features, strict=True)]
 
-    def nearest(self, meme: PreparedMeme, features: Features, count: int) -> list[Neighbour]:
+    def find(self, query: Query) -> Match | None:
+        """Return the last decision that applies to the meme."""
+        with unless_damaged(self.path):
+            entries, cosines, likely = self._candidates(query)
+            for event, evidence in reversed(entries):
+                found = cosines[event.number]
+                if evidence is None or matching.applies(
+                    event, evidence, query, found, is_likely=event.number in likely
+                ):
+                    return Match(event.id, event.label, _similarity(found))
+        return None
+
+    def nearest(self, query: Query, count: int) -> list[Neighbour]:
         """Return the known memes that are most like this one in picture and words, whether they match or not."""
-        caption, candidates = self._candidates(meme, features)
-        neighbours = [
-            Neighbour(entry.id, entry.label, similarity, matching.shared_words(entry.signature.caption, caption))
-            for entry, similarity in candidates
-        ]
+        with unless_damaged(self.path):
+            entries, cosines, _ = self._candidates(query)
+        neighbours = []
+        for event, _ in entries:
+            words = event.words(read=query.is_read)
+            shared = words.share_in(query.caption) if words.letters else float(not query.caption.letters)
+            neighbours.append(Neighbour(event.id, event.label, _similarity(cosines[event.number]), shared))
         return sorted(neighbours, key=lambda found: found.similarity + found.shared_words, reverse=True)[:count]
 
-    def _catch_up(self, record: Record) -> None:
-        """Index what has been written since the last call. An open record keeps other threads out."""
-        space, last = record.space(), record.last_number()
-        if space.towers != self._space.towers:
-            raise KnownError(
-                f"{self.path} was made with another backbone ({space.backbone}, weights {space.towers[:8]}) than this "
-                f"bundle's ({self._space.backbone}, weights {self._space.towers[:8]}), and their features cannot be "
-                "compared. Run `hcedge remember` on the memes again, into a new file"
-            )
-        # Another file may have taken the path: a new one, an older copy, or a copy that has had other writes.
-        diverged = last < self._indexed or record.code(self._indexed) not in (None, self._last_code)
-        if space.uuid != self._space.uuid or diverged or not self._indexed:
-            self._space, self._index, self._indexed = space, Index(), 0
-        if last > self._indexed:
-            for rows in record.codes_after(self._indexed):
-                self._index.add(rows)
-            self._indexed, self._last_code = last, record.code(last)
-
-    def _candidates(self, meme: PreparedMeme, features: Features) -> tuple[Caption, list[tuple[Entry, float]]]:
-        """Return the meme's caption, and the entries to compare, latest first, each with its pictures' best cosine."""
-        signature = signature_of(meme, features)
+    def _candidates(self, query: Query) -> tuple[list[Entry], dict[int, Floats], set[int]]:
+        """Return the entries to compare, each one's cosines with the upload's pictures, and the likeliest of them."""
+        view = self._view  # It is taken first, so that it cannot be newer than what the transaction sees.
         with transaction(self.path) as record:
-            while True:
-                self._catch_up(record)
-                common = self._space.common
-                numbers = self._index.shortlist(signature.projections(common))
-                if len(entries := record.entries(numbers, len(common))) == len(numbers):
-                    break
-                self._indexed = 0  # A forgotten entry has turned up, so the index is built again.
-        own = directions(signature.features, common).T
-        cosines = [min(float((directions(entry.signature.features, common) @ own).max()), 1) for entry in entries]
-        return signature.caption, list(zip(entries, cosines, strict=True))
+            view = self._catch_up(view, record)
+            if not any(index.blocks for index in view.indexes):
+                return [], {}, set()
+            numbers, likely = _shortlist(view, query)
+            cosines = _listed_hashes(view.indexes[PDQ_CODE], query)
+            numbers |= {*likely, *cosines, *record.with_file(query.file_hash(), _NEAREST)}
+            entries = list(record.entries(list(numbers)))
+        stored = {event.number: decode(kept.features, len(view.common)) for event, kept in entries if kept}
+        if stored:
+            together = (
+                directions(np.vstack(list(stored.values())), view.common) @ directions(query.features, view.common).T
+            )
+            starts = np.cumsum([0, *map(len, stored.values())])
+            cosines |= {number: together[starts[row] : starts[row + 1]] for row, number in enumerate(stored)}
+            likely |= _best(
+                np.array(list(stored)), np.maximum.reduceat(together.max(axis=1), starts[:-1]), _LIKELY_FEATURES
+            )
+        return [entry for entry in entries if entry[0].number in cosines], cosines, likely
+
+    def _catch_up(self, view: _View, record: Record) -> _View:
+        if record.stamp == view.stamp:
+            return view
+        common = (_matching_space(record, self._space, self.path) or self._space).common
+        # The history only grows. If it lacks the last line that was indexed, another file has taken the path.
+        if record.uid(view.last) != view.last_uid or not record.has_history:
+            view = _View(common)
+        ended, last = record.ended_after(view.last) if view.last else [], record.last_number()
+        indexes = [view.indexes[kind].updated(record.codes_after(view.last, kind), ended) for kind in KINDS_OF_CODE]
+        if indexes[PDQ_CODE].blocks:
+            try:
+                pdq.library()
+            except MissingExtraError as error:
+                raise KnownError(f"{self.path} holds PDQ hashes", remedy=str(error)) from error
+        self._view = view = _View(common, record.stamp, last, record.uid(last), indexes)
+        return view
 
 
-def forget(ids: str | int | Iterable[str | int], known: str | os.PathLike[str]) -> list[str]:
-    """Remove the decisions with these ids from a file of known memes, and return the ids that were there."""
-    names = list(map(_id_text, [ids] if isinstance(ids, str | int) else ids))
-    with transaction(Path(known), write=True) as record:
-        return [name for name in names if record.remove(name)]
+def decide(
+    query: Query,
+    label: int,
+    id: str | int | None = None,
+    *,
+    moderator: str | None = None,
+    reason: str | None = None,
+    source: str | None = None,
+) -> Entry:
+    """Turn a moderator's decision about a meme into an entry, without recording it yet."""
+    if label not in (ALLOWED, BLOCKED):
+        raise InputError(f"a label is 1 to block a meme or 0 to allow it, not {label!r}")
+    if id is not None and not 0 < len(storable(id)) <= MAX_ID_CHARACTERS:
+        raise InputError(f"an id has from 1 to {MAX_ID_CHARACTERS} characters")
+    _check_notes(moderator=moderator, reason=reason, source=source)
+    caption, lettering = None if query.is_read else query.caption.text, query.lettering()
+    image = query.file_hash() or hashlib.sha256(query.meme.pixels.tobytes()).hexdigest()
+    meme = hashlib.sha256(f"{image} {caption or ''}".encode()).hexdigest()[:32]
+    name = meme[:_DEFAULT_ID_CHARACTERS] if id is None else storable(id)
+    event = Event(0, "blocked" if label else "allowed", name, moderator, reason, source, query.file_hash())
+    event = replace(event, caption=caption, lettering=lettering.text if lettering else None, meme=meme)
+    evidence = query.evidence(label)
+    # A partner matches the picture alone, so only a block that holds for the picture alone gets a hash to share.
+    with suppress(MissingExtraError):
+        if label and not evidence.needs_caption and pdq.library() and query.still():
+            event = replace(event, pdq=pdq.compute(query.frames()[0].flat))
+    return event, evidence
 
 
-def signature_of(meme: PreparedMeme, features: Features) -> Signature:
-    caption = Caption(captions.clean(meme.caption, repair=True), read=meme.ocr_text is not None)
-    return Signature(unit_length(features.image), caption)
+def forget(
+    ids: str | int | Iterable[str | int],
+    known: str | os.PathLike[str],
+    *,
+    moderator: str | None = None,
+    reason: str | None = None,
+) -> list[str]:
+    """Take back and erase the decisions with these ids, and return the ids that were there."""
+    _check_notes(moderator=moderator, reason=reason)
+    forgotten = []
+    with transaction(known, write=True) as record:
+        for name in map(storable, [ids] if isinstance(ids, str | int) else ids):
+            if decisions := [event for event in record.with_id(name) if event.meme]:
+                number = record.add(Event(0, "forgotten", name, moderator, reason))
+                for event in decisions:
+                    record.end(event.number, number, erase=True)
+                forgotten.append(name)
+    return forgotten
 
 
-def _entry(decision: Decision) -> Entry:
-    """Keep only the first view of each frame, which is the likeliest picture.
-
-    A later view may be a whole screenshot, which resembles every other screenshot of the same app.
-    """
-    whole = signature_of(decision.meme, decision.features)
-    _, firsts = np.unique(decision.meme.frame_numbers, return_index=True)
-    signature = Signature(whole.features[firsts], whole.caption)
-    name = _default_id(signature) if decision.id is None else _id_text(decision.id)
-    if decision.label == _BLOCKED:
-        return Entry(name, _BLOCKED, signature)
-    return Entry(name, _ALLOWED, signature, sketch(np.concatenate([decision.meme.pixels, *decision.other_decodings])))
+def adopt_space(record: Record, space: Space, path: Path) -> Space:
+    """Return the file's feature space, which becomes this one if it has none yet."""
+    if _matching_space(record, space, path) is None:
+        record.set_space(space)
+    return record.space() or space
 
 
-def _last_match(meme: PreparedMeme, caption: Caption, candidates: Sequence[tuple[Entry, float]]) -> Match | None:
-    pixels = cache(lambda: sketch(meme.pixels))
-    for entry, similarity in candidates:
-        known = entry.signature.caption
-        if entry.sketch is None:
-            matches = matching.is_copy(similarity, known, caption)
-        else:
-            matches = matching.is_unchanged(entry.sketch, pixels(), known, caption)
-        if matches:
-            return Match(entry.id, entry.label, round(similarity, _SIMILARITY_DECIMALS))
-    return None
+def _matching_space(record: Record, space: Space, path: Path) -> Space | None:
+    if (own := record.space()) is not None and own.towers != space.towers:
+        raise KnownError(
+            f"{path} was made with another backbone ({own.backbone}, weights {own.towers[:8]}) than "
+            f"{space.backbone} with weights {space.towers[:8]}, and their features cannot be compared",
+            remedy="Export it, and fill a new file with `hcedge known import --bundle BUNDLE --images FOLDER`",
+        )
+    return own
 
 
-def _id_text(name: str | int) -> str:
-    """SQLite refuses lone surrogates, which a file's name can hold."""
-    return str(name).encode(errors="backslashreplace").decode()
+def _shortlist(view: _View, query: Query) -> tuple[set[int], set[int]]:
+    """Return the entries that are nearest in features and words, and those that are nearest in outline."""
+    numbers, cosines = view.indexes[MEME_CODE].search(project(query.features, query.caption, view.common), _MEME_BITS)
+    nearest = {*numbers[cosines.argsort()[-_NEAREST:]].tolist(), *numbers[cosines > _DUPLICATE][-_NEAREST:].tolist()}
+    likely: set[int] = set()
+    for picture in query.pictures() if view.indexes[OUTLINE_CODE].blocks else ():
+        likely |= _best(*view.indexes[OUTLINE_CODE].search(picture.projections(), _OUTLINE_BITS), _LIKELY_OUTLINE)
+    return nearest, likely
 
 
-def _default_id(signature: Signature) -> str:
-    content = signature.features.tobytes() + signature.caption.text.encode()
-    return hashlib.blake2b(content, digest_size=_DEFAULT_ID_BYTES).hexdigest()
+def _listed_hashes(index: Index, query: Query) -> dict[int, Floats]:
+    """Return the latest imported PDQ hash that each frame matches in each orientation, with the two hashes' cosine."""
+    found = {}
+    for frame in query.frames() if index.blocks else ():
+        for bits in pdq.orientations(frame.flat):
+            numbers, cosines = index.search(bits, _PDQ_BITS)
+            for row in np.flatnonzero(cosines >= 1 - 2 * pdq.MOST_BITS_CHANGED / CODE_BITS)[-1:]:
+                found[int(numbers[row])] = cosines[row : row + 1]
+    return found
+
+
+def _best(numbers: NDArray[np.int64], cosines: Floats, least: float) -> set[int]:
+    """Of entries that are equally near, the latest are taken."""
+    return {int(numbers[row]) for row in cosines.argsort(kind="stable")[-_LIKELY:] if cosines[row] >= least}
+
+
+def _similarity(cosines: Floats) -> float:
+    return round(float(cosines.max().clip(-1, 1)), _SIMILARITY_DECIMALS)
+
+
+def _check_notes(**notes: str | None) -> None:
+    for name, text in notes.items():
+        if text is not None and not (isinstance(text, str) and len(text) <= MAX_NOTE_CHARACTERS):
+            raise InputError(f"a {name} is a text of at most {MAX_NOTE_CHARACTERS} characters")

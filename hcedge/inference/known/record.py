@@ -1,221 +1,277 @@
-"""The record of moderators' decisions: one SQLite file, which holds features and captions but no images.
+"""The record of moderators' decisions: a history that only grows, and the evidence for the decisions in force."""
 
-Every operation opens the file afresh, which takes about a tenth of a millisecond. No connection then outlives a fork,
-and a file that was replaced is noticed at once. The journal is SQLite's default rollback journal and not a write-ahead
-log, so that the record stays a single file that can be copied, or mounted read-only.
-"""
-
+import hashlib
 import os
 import sqlite3
-import threading
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any, Literal
 
-import numpy as np
+import msgspec
 
 from hcedge.arrays import Floats
 from hcedge.bundle.baseline import unit_length
-from hcedge.errors import KnownError
-from hcedge.inference.known.signature import SKETCH_SHAPE, Caption, Signature
+from hcedge.errors import HcedgeError, KnownError
+from hcedge.inference.known import format1, storage
+from hcedge.inference.known.codes import code
+from hcedge.inference.known.evidence import Evidence, decode, encode, project
+from hcedge.inference.known.words import Caption
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+MEME_CODE, OUTLINE_CODE, PDQ_CODE = KINDS_OF_CODE = range(3)
 
 _APPLICATION_ID = int.from_bytes(b"hcKM", "big")
-_OWNER_ONLY = 0o600
-_BUSY_SECONDS = 30
-_CODES_PER_READ = 262_144
-_PAGE_BYTES = 16_384  # Rows are about 2 KB, which would leave much of a default page empty.
-_STORED = np.dtype("<f2")
+_PAGE_BYTES = 16_384  # A row of evidence is about 3 KB, which would leave much of a default page empty.
 
+_SPACE = "CREATE TABLE space (uuid TEXT NOT NULL, backbone TEXT NOT NULL, towers TEXT NOT NULL, common BLOB NOT NULL)"
 _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
-    "CREATE TABLE space (uuid TEXT NOT NULL, backbone TEXT NOT NULL, towers TEXT NOT NULL, common BLOB NOT NULL)",
-    """CREATE TABLE decisions (
-        number INTEGER PRIMARY KEY AUTOINCREMENT,
+    "CREATE TABLE head (stamp TEXT NOT NULL, earlier TEXT NOT NULL)",
+    """CREATE TABLE history (
+        number INTEGER PRIMARY KEY,
+        action TEXT NOT NULL CHECK (action IN ('allowed', 'blocked', 'forgotten')),
         id TEXT NOT NULL,
-        label INTEGER NOT NULL CHECK (label IN (0, 1)),
-        decided_at TEXT NOT NULL,
-        code BLOB NOT NULL,
-        caption TEXT NOT NULL,
-        caption_read INTEGER NOT NULL,
-        features BLOB NOT NULL,
-        sketch BLOB CHECK ((sketch IS NULL) = label),
-        UNIQUE (id, code)
+        moderator TEXT, reason TEXT, source TEXT, file_hash TEXT, pdq TEXT, caption TEXT, lettering TEXT, meme TEXT,
+        time TEXT NOT NULL,
+        uid TEXT NOT NULL UNIQUE,
+        ended_by INTEGER
     )""",
-    # This index lets a process read all codes without touching the features, which are fifty times as large.
-    "CREATE INDEX codes ON decisions (number, code)",
+    "CREATE INDEX ids ON history (id)",
+    "CREATE INDEX files ON history (file_hash) WHERE file_hash IS NOT NULL",
+    "CREATE INDEX endings ON history (ended_by) WHERE ended_by IS NOT NULL",
+    """CREATE TABLE evidence (
+        number INTEGER PRIMARY KEY,
+        features BLOB NOT NULL, outline_code BLOB, outlines BLOB, needs_caption INTEGER NOT NULL, seal BLOB, sketch BLOB
+    )""",
+    # The codes stand apart so that a process can read them all without the evidence, which is fifty times as large.
+    "CREATE TABLE hashes (kind INTEGER, number INTEGER, code BLOB NOT NULL, PRIMARY KEY (kind, number)) WITHOUT ROWID",
 )
-
-# SQLite tracks its file locks in the process's memory, so a child forked in mid-transaction could never lock the file.
-# One transaction runs at a time in a process, and a fork waits for it.
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_IN_FORCE = "action != 'forgotten' AND ended_by IS NULL"
+_CONTENT = ("reason", "source", "file_hash", "pdq", "caption", "lettering", "meme")
 
 
 @dataclass(frozen=True)
 class Space:
-    """The feature space of a file. It is fixed when the file is created."""
+    """The feature space of a file. It is fixed by the first decision that has features."""
 
     backbone: str
     towers: str
     """The fingerprint of the towers' weights."""
     common: Floats
     """The direction that all image features share, as a unit vector."""
-    uuid: str = ""
-    """Tells this file from another one that later takes its path."""
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One decision about one meme."""
+class Event:
+    """One line of the history. A decision that has been forgotten keeps only its id, moderator and time."""
 
+    number: int
+    """A later line has a higher number. The record assigns it."""
+    action: Literal["allowed", "blocked", "forgotten"]
     id: str
-    label: int
-    signature: Signature
-    sketch: Floats | None = None
-    """Only an allowed meme has one."""
+    moderator: str | None = None
+    reason: str | None = None
+    source: str | None = None
+    """Where the meme came from, such as the name of its file."""
+    file_hash: str | None = None
+    """The SHA-256 of the file."""
+    pdq: str | None = None
+    caption: str | None = None
+    """The caption that was given, in its cleaned form."""
+    lettering: str | None = None
+    """The words that OCR read in the picture."""
+    meme: str | None = None
+    """A hash of the image and the given caption, by which a later decision on the same meme is recognised."""
+    time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
+    uid: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """The line's name in every replica."""
+    ended_by: int | None = None
+    """The number of the line that replaced or forgot this decision, or None while it is in force."""
+
+    @property
+    def label(self) -> int:
+        return int(self.action == "blocked")
+
+    @property
+    def in_force(self) -> bool:
+        return self.action != "forgotten" and self.ended_by is None
+
+    def words(self, *, read: bool) -> Caption:
+        """Return the lettering if `read`, and else the given caption. Each stands in for the other if it is missing."""
+        if self.lettering is not None and (read or not self.caption):
+            return Caption(self.lettering, read=True)
+        return Caption(self.caption or "", read=False)
+
+
+Entry = tuple[Event, Evidence | None]
+"""A hash from a PDQ list has no evidence, and neither has a line that is not in force."""
+
+_FIELDS = [column.name for column in fields(Event)]
+_ENTRIES = "SELECT * FROM history LEFT JOIN evidence USING (number)"
 
 
 class Record:
     """The file, within one transaction."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+    def __init__(self, database: sqlite3.Connection, stamp: str, *, has_history: bool) -> None:
+        self._run = database.execute
+        self.stamp = stamp
+        """This changes with every write."""
+        self.has_history = has_history
+        """Whether forgetting leaves a line. In format 1 it does not."""
 
-    def space(self) -> Space:
-        backbone, towers, common, name = self._one("SELECT backbone, towers, common, uuid FROM space")
-        return Space(backbone, towers, unit_length(_decode(common)), name)
+    def space(self) -> Space | None:
+        row = self._run("SELECT backbone, towers, common FROM space").fetchone()
+        return row and Space(row[0], row[1], unit_length(decode(row[2])))
+
+    def set_space(self, space: Space) -> None:
+        row = (uuid.uuid4().hex, space.backbone, space.towers, encode(space.common))
+        self._run("INSERT INTO space VALUES (?, ?, ?, ?)", row)
 
     def count(self) -> int:
-        return int(self._one("SELECT count(*) FROM decisions")[0])
+        return int(self._run(f"SELECT count(*) FROM history WHERE {_IN_FORCE}").fetchone()[0])
 
     def last_number(self) -> int:
-        """The number of the latest decision, even if that has been forgotten since."""
-        return int(self._one("SELECT coalesce(max(seq), 0) FROM sqlite_sequence")[0])
+        return int(self._run("SELECT max(number) FROM history").fetchone()[0] or 0)
 
-    def code(self, number: int) -> bytes | None:
-        """The code of the decision with this number, if there is one."""
-        row = self._database.execute("SELECT code FROM decisions WHERE number = ?", (number,)).fetchone()
-        return None if row is None else bytes(row[0])
+    def uid(self, number: int) -> str | None:
+        return next((uid for (uid,) in self._run("SELECT uid FROM history WHERE number = ?", (number,))), None)
 
-    def codes_after(self, number: int) -> Iterator[list[tuple[int, bytes]]]:
-        """The numbers and codes of later decisions, in chunks."""
-        rows = self._database.execute("SELECT number, code FROM decisions INDEXED BY codes WHERE number > ?", (number,))
-        while chunk := rows.fetchmany(_CODES_PER_READ):
-            yield chunk
+    def number(self, uid: str) -> int | None:
+        return next((number for (number,) in self._run("SELECT number FROM history WHERE uid = ?", (uid,))), None)
 
-    def entries(self, numbers: Sequence[int], width: int) -> list[Entry]:
-        """The decisions with these numbers, latest first, without those that have been forgotten."""
-        rows = self._database.execute(
-            "SELECT id, label, caption, caption_read, features, sketch FROM decisions "
-            f"WHERE number IN ({', '.join('?' * len(numbers))}) ORDER BY number DESC",
-            numbers,
-        )
-        entries = []
-        for name, label, text, read, features, sketch in rows:
-            signature = Signature(_decode(features, width), Caption(text, bool(read)))
-            entries.append(Entry(name, label, signature, sketch and _decode(sketch, *SKETCH_SHAPE)))
-        return entries
+    def codes_after(self, number: int, kind: int) -> Iterable[tuple[int, bytes]]:
+        return self._run("SELECT number, code FROM hashes WHERE kind = ? AND number > ?", (kind, number))
 
-    def add(self, entry: Entry, code: bytes) -> None:
-        """Add an entry. It replaces an earlier decision with the same id on the same meme."""
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        caption, features = entry.signature.caption, _encode(entry.signature.features)
-        sketch = None if entry.sketch is None else _encode(entry.sketch)
-        self._database.execute(
-            "INSERT OR REPLACE INTO decisions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
-            (entry.id, entry.label, now, code, caption.text, caption.read, features, sketch),
-        )
+    def ended_after(self, number: int) -> list[int]:
+        return [ended for (ended,) in self._run("SELECT number FROM history WHERE ended_by > ?", (number,))]
 
-    def remove(self, name: str) -> bool:
-        """Remove every decision with this id, and say whether there was one."""
-        return self._database.execute("DELETE FROM decisions WHERE id = ?", (name,)).rowcount > 0
+    def with_file(self, file_hash: str | None, most: int) -> list[int]:
+        query = f"SELECT number FROM history WHERE file_hash = ? AND {_IN_FORCE} ORDER BY number DESC LIMIT ?"
+        return [number for (number,) in self._run(query, (file_hash, most))]
 
-    def _one(self, query: str) -> sqlite3.Row:
-        row: sqlite3.Row | None = self._database.execute(query).fetchone()
-        if row is None:
-            raise sqlite3.DatabaseError("a table is empty")
-        return row
+    def with_id(self, name: str) -> list[Event]:
+        return [Event(*row) for row in self._run("SELECT * FROM history WHERE id = ?", (name,))]
+
+    def events(self, after: int = 0, limit: int | None = None) -> Iterator[Event]:
+        query = "SELECT * FROM history WHERE number > ? ORDER BY number LIMIT ?"
+        return (Event(*row) for row in self._run(query, (after, -1 if limit is None else limit)))
+
+    def entries(self, numbers: Sequence[int] | None = None) -> Iterator[Entry]:
+        """Yield the lines with these numbers, or all of them, in rising order."""
+        chosen = "" if numbers is None else f"WHERE number IN ({', '.join('?' * len(numbers))})"
+        for row in self._run(f"{_ENTRIES} {chosen} ORDER BY number", numbers or ()):
+            event, (features, outline_code, outlines, needs_caption, *rest) = row[: len(_FIELDS)], row[len(_FIELDS) :]
+            evidence = Evidence(features, outline_code, outlines, bool(needs_caption), *rest)
+            yield Event(*event), None if features is None else evidence
+
+    def digest(self) -> str:
+        """Hash the decisions in force. Their order counts only among those on one file, where the last one wins."""
+        digest = hashlib.sha256()
+        columns = "coalesce(file_hash, meme), id, action, meme"
+        for row in self._run(f"SELECT {columns} FROM history WHERE {_IN_FORCE} ORDER BY 1, number"):
+            digest.update(msgspec.json.encode(row))
+        return digest.hexdigest()
+
+    def add(self, event: Event, evidence: Evidence | None = None, common: Floats | None = None) -> int:
+        """Append a line, and return its number."""
+        number = self._insert("history", [None, *(getattr(event, name) for name in _FIELDS[1:])])
+        codes = {PDQ_CODE: bytes.fromhex(event.pdq)} if event.in_force and event.pdq else {}
+        if evidence is not None:
+            assert common is not None
+            self._insert("evidence", [number, *msgspec.structs.astuple(evidence)])
+            words = event.words(read=not evidence.needs_caption)
+            codes = {MEME_CODE: code(project(decode(evidence.features, len(common)), words, common))}
+            codes |= {OUTLINE_CODE: evidence.outline_code} if evidence.outline_code else {}
+        for kind, bits in codes.items():
+            self._insert("hashes", [kind, number, bits])
+        return number
+
+    def end(self, number: int, by: int, *, erase: bool) -> None:
+        """Take a decision out of force. With `erase`, nothing that describes its meme is left."""
+        erased = "".join(f", {column} = NULL" for column in _CONTENT) if erase else ""
+        self._run(f"UPDATE history SET ended_by = ?{erased} WHERE number = ?", (by, number))
+        self._run("DELETE FROM evidence WHERE number = ?", (number,))
+        self._run(f"DELETE FROM hashes WHERE kind IN {tuple(KINDS_OF_CODE)} AND number = ?", (number,))
+
+    def _insert(self, table: str, row: Sequence[Any]) -> int:
+        """SQLite refuses lone surrogates, which a file's name can hold."""
+        values = [storable(value) if isinstance(value, str) else value for value in row]
+        return self._run(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", values).lastrowid or 0
 
 
-def create(path: Path, space: Space) -> bool:
+def storable(text: str | int) -> str:
+    return str(text).encode(errors="backslashreplace").decode()
+
+
+def create_file(path: Path) -> bool:
     """Create the file unless it exists, and say whether this call did. Several processes may try at once."""
-    _reserve(path)
-    if path.stat().st_size:
+    if not storage.is_new(path):
         return False
-    with _connect(path) as database:
+    storage.reserve(path)
+    with storage.connect(path) as database:
         database.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
         database.execute("BEGIN IMMEDIATE")
         if database.execute("SELECT 1 FROM sqlite_master").fetchone():
             return False
-        for statement in _SCHEMA:
+        for statement in (_SPACE, *_SCHEMA):
             database.execute(statement)
-        row = (uuid.uuid4().hex, space.backbone, space.towers, _encode(space.common))
-        database.execute("INSERT INTO space VALUES (?, ?, ?, ?)", row)
+        storage.renew_stamp(database, "")
         database.commit()
+        storage.use_log(database)
     return True
 
 
 @contextmanager
-def transaction(path: Path, *, write: bool = False) -> Iterator[Record]:
-    """Open the record. Once the block has ended without an error, what it wrote is on the disk."""
-    with _connect(path) as database:
+def transaction(path: str | os.PathLike[str], *, write: bool = False) -> Iterator[Record]:
+    """Open the record. A file of format 1 is read as it is, and is migrated by the first write."""
+    with storage.connect(path := Path(path)) as database:
         if write:
-            database.execute("PRAGMA synchronous = EXTRA")  # FULL does not sync the removal of the journal.
-            database.execute("PRAGMA secure_delete = ON")  # A forgotten caption must not linger in a free page.
-        database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        _check_format(database, path)
-        yield Record(database)
-        database.commit()
+            _format(database, path)  # Another program's file must be left alone.
+        else:
+            database.execute("BEGIN")
+        with storage.writing(database) if write else nullcontext():
+            is_old, stamp = _format(database, path) == 1, storage.stamp(database)
+            if is_old and write:
+                format1.migrate(database, _SCHEMA)
+            elif is_old:
+                format1.present(database)
+                stamp += str(path.stat().st_mtime_ns)
+            if write:
+                storage.renew_stamp(database, stamp)
+            yield Record(database, stamp, has_history=write or not is_old)
+
+
+@contextmanager
+def unless_damaged(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Report what decoding an entry's bytes raises as the file's fault."""
+    try:
+        yield
+    except HcedgeError:
+        raise
+    except (TypeError, ValueError, zlib.error) as error:
+        raise KnownError(f"cannot use {path} as known memes: an entry is damaged ({error})") from error
 
 
 def snapshot(path: str | os.PathLike[str], destination: str | os.PathLike[str]) -> None:
     """Write a consistent, owner-only copy of a file of known memes, even while other processes write to it."""
-    _reserve(Path(destination))
-    with _connect(Path(path)) as source, closing(sqlite3.connect(destination)) as copy:
-        _check_format(source, Path(path))
-        source.backup(copy)
+    with storage.connect(Path(path)) as source:
+        _format(source, Path(path))
+        storage.reserve(Path(destination))
+        with closing(sqlite3.connect(destination)) as copy:
+            source.backup(copy)
 
 
-def _encode(values: Floats) -> bytes:
-    return values.astype(_STORED).tobytes()
-
-
-def _decode(data: bytes, *shape: int) -> Floats:
-    try:
-        return np.frombuffer(data, _STORED).reshape(-1, *shape).astype(np.float32)
-    except (TypeError, ValueError) as error:
-        raise sqlite3.DatabaseError("an entry is damaged") from error
-
-
-def _reserve(path: Path) -> None:
-    """Create an empty file. An existing one is not opened, since closing it would drop this process's locks on it."""
-    try:
-        with _lock, suppress(FileExistsError):
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, _OWNER_ONLY))
-    except OSError as error:
-        raise KnownError(f"cannot create the file of known memes {path}: {error.strerror}") from error
-
-
-@contextmanager
-def _connect(path: Path) -> Iterator[sqlite3.Connection]:
-    address = f"{path.absolute().as_uri()}?mode=rw"  # This mode never creates a file, and reads a read-only one.
-    try:
-        with _lock, closing(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True)) as database:
-            yield database
-    except sqlite3.Error as error:
-        cause = error if path.exists() else "it does not exist"
-        raise KnownError(f"cannot use {path} as the file of known memes: {cause}") from error
-
-
-def _check_format(database: sqlite3.Connection, path: Path) -> None:
+def _format(database: sqlite3.Connection, path: Path) -> int:
     if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-        raise KnownError(f"{path} is not a file of known memes. Name one that `hcedge remember` wrote")
-    if (version := database.execute("PRAGMA user_version").fetchone()[0]) != FORMAT_VERSION:
-        raise KnownError(f"{path} has format {version}, and this hcedge reads format {FORMAT_VERSION}: upgrade hcedge")
+        raise KnownError(f"{path} is not a file of known memes", remedy="Name one that `hcedge remember` wrote")
+    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+        raise KnownError(f"{path} has format {version}, and this hcedge reads up to {FORMAT_VERSION}: upgrade hcedge")
+    return int(version)

@@ -1,9 +1,10 @@
 """Known memes and `why`, from the command line and from Python, on the tiny model."""
 
 import json
+import shutil
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -75,6 +76,53 @@ def test_remember_guesses_no_label_and_names_the_memes_that_it_cannot_read(
     assert "Blocked 0 and allowed 1. Decisions in the file: 2." in result.output
     cli("forget", "x", "--known", tmp_path / "mistyped", status=2)
     assert not (tmp_path / "mistyped").exists()
+
+
+def test_remember_takes_neither_the_models_labels_nor_rows_that_disagree(cli, bundle, memes, write_manifest, tmp_path):
+    known = ("--known", tmp_path / "decisions")
+    scored = write_manifest([replace(meme, id=str(meme.image)) for meme in memes[:2]])
+    for name in ("results.jsonl", "results.csv"):
+        cli("predict", bundle, scored, "-o", tmp_path / name)
+        assert (
+            "hcedge predict"
+            in cli("remember", bundle, tmp_path / name, "--image-column", "id", *known, status=2).output
+        )
+    twin = shutil.copy(memes[0].image, tmp_path / "twin.png")
+    rows = [memes[0], memes[2], replace(memes[0], id="twin", image=twin, label=1 - memes[0].label)]
+    message = cli("remember", bundle, write_manifest(rows), *known, status=2).output
+    assert "line 1" in message and "line 3 (id twin)" in message and "line 2" not in message
+    assert "in force: 0" in cli("known", "list", *known).output
+
+
+def test_decisions_are_listed_and_move_to_another_backbone(cli, bundle, bundle_copy, memes, write_manifest, tmp_path):
+    old, new, export, folder = (tmp_path / name for name in ("old", "new", "export.jsonl", "images"))
+    rows = [
+        {"img": meme.image, "text": meme.caption, "label": row % 2, "id": row} for row, meme in enumerate(memes[:6:2])
+    ]
+    rows[1]["Reason"] = "its own \x1b[2J"
+    cli("remember", bundle, write_manifest(rows), "--known", old, "--moderator", "night shift", "--reason", "reported")
+    listed = [json.loads(line) for line in cli("known", "list", old, "--json").stdout.splitlines()]
+    assert [(line["reason"], line["source"]) for line in listed[:2]] == [
+        ("reported", str(memes[0].image)),
+        (rows[1]["Reason"], str(memes[2].image)),
+    ]
+    table = cli("known", "list", old).stdout
+    assert "night shift" in table and "\x1b" not in table
+    cli("known", "export", old, "-o", export)
+    assert cli("known", "export", "--known", old).stdout == export.read_text()
+    cli("known", "export", old, "-o", old, "--overwrite", status=2)
+    index = json.loads((bundle_copy / "bundle.json").read_text())
+    index["model"]["towers_fingerprint"] = "other weights"
+    (bundle_copy / "bundle.json").write_text(json.dumps(index))
+    folder.mkdir()
+    for row in (0, 1):
+        shutil.copy(rows[row]["img"], folder / f"renamed {row}")
+    result = cli("known", "import", export, "--known", new, "--bundle", bundle_copy, "--images", folder, status=1)
+    assert "Blocked 1 and allowed 1" in result.output
+    moved = Classifier(bundle_copy, "cpu", known=new)
+    assert [moved.predict(row["img"], row["text"]).match.id for row in rows[:2]] == ["0", "1"]
+    assert [asdict(event) for event in moved.known.listing()] == listed[:2]
+    assert "another backbone" in cli("known", "import", export, "--known", new, status=2).output
 
 
 def test_why_gives_the_scores_of_the_meme_without_each_part(fp32):

@@ -16,17 +16,17 @@ from hcedge.inputs.preprocessing import PreparedMeme
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_score_that_is_not_finite_is_the_models_fault_and_never_benign(bundle, memes, monkeypatch, value):
     classifier = Classifier(bundle, "cpu", threads=1)
-    run = classifier.backend.run
+    submit = classifier.backend.submit
 
-    def spoilt(batches):
-        results = dict(run(batches))
-        return results | ({"head": {"scores": results["head"]["scores"] * value}} if "head" in results else {})
+    def spoilt(name, batch):
+        results = submit(name, batch)()
+        return lambda: {"scores": results["scores"] * value} if name == "head" else results
 
-    monkeypatch.setattr(classifier.backend, "run", spoilt)
+    monkeypatch.setattr(classifier.backend, "submit", spoilt)
     with pytest.raises(InferenceError, match="no finite score"):
         classifier.predict(memes[0].image, "tea")
     (result,) = classifier.predict_many([(memes[0].image, "tea")])
-    assert pickle.loads(pickle.dumps(result)).to_dict() == {"error": result.error}
+    assert pickle.loads(pickle.dumps(result)).to_dict() == {"error": result.error, "code": "server_fault"}
     with pytest.raises(InputError, match="not scored"):
         _ = result.label
 

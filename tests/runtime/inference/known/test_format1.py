@@ -1,12 +1,14 @@
 """A file of known memes that release 0.2.0's own code wrote."""
 
 import json
+import os
 import shutil
 
 import pytest
 from PIL import Image
 
 from hcedge import Classifier
+from hcedge.inference.known import export_known, import_known
 
 WRITE = """
 import json, sys
@@ -45,8 +47,30 @@ def check_answers(classifier, uploads, answers):
         assert result.get("match", {}) == pytest.approx(answer.get("match", {}), abs=1e-3)
 
 
-def test_it_gives_the_answers_of_the_release_that_wrote_it(release_2, written, tmp_path):
+@pytest.fixture
+def open_classifier(release_2):
+    return lambda path: Classifier(release_2.written / "bundle", "cpu", "fp32", 1, known=path)
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_it_gives_its_answers_and_is_not_changed_by_scoring(open_classifier, written, tmp_path, monkeypatch, writable):
     path, *expected = written
-    classifier = Classifier(release_2.written / "bundle", "cpu", "fp32", 1, known=shutil.copy(path, tmp_path))
-    assert len(classifier.known) == 5
+    classifier = open_classifier(shutil.copy(path, tmp_path))
+    monkeypatch.setattr(os, "access", lambda *_: writable)
     check_answers(classifier, *expected)
+    assert classifier.known.path.read_bytes() == path.read_bytes()
+
+
+def test_it_stays_whole_through_the_first_write_and_through_an_export(open_classifier, written, memes, tmp_path):
+    path, *expected = written
+    classifier = open_classifier(shutil.copy(path, tmp_path))
+    before, digest = classifier.known.listing(), classifier.known.digest()
+    assert [(event.id, event.label) for event in before] == [(str(number), number % 2) for number in range(1, 6)]
+    export_known(classifier.known.path, tmp_path / "export")
+    import_known(tmp_path / "export", tmp_path / "replica")
+    classifier.remember(memes[-1].image, "something else", label=1, id="new")
+    assert classifier.forget("new") == ["new"]
+    assert classifier.known.listing(limit=5) == before
+    for migrated in (classifier, open_classifier(tmp_path / "replica")):
+        assert migrated.known.digest() == digest
+        check_answers(migrated, *expected)
