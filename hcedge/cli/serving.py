@@ -34,7 +34,7 @@ _TOKEN_FILE = click.File(encoding="utf-8-sig", errors="replace")
 @click.option(
     "--threshold", type=click.FloatRange(0, 1), metavar="X", help="Flag from this score on, not from the bundle's."
 )
-@click.option("--known", type=options.NEW, metavar="FILE", help="The file of known memes. A missing one is created.")
+@click.option("--known", type=options.NEW, metavar="FILE", help="The file of known memes. The first start creates it.")
 @click.option(
     "--max-pending", type=options.COUNT, help="Past this many waiting memes, answer 503. By default, at least 64."
 )

@@ -87,6 +87,8 @@ class ServedModel:
         is_due = self._is_suspect or self._fault or time.monotonic() - self._succeeded_at > FRESH_SECONDS
         self._is_suspect = False
         try:
+            if self.classifier.known is not None:
+                await asyncio.to_thread(self.classifier.known.check)
             if is_due:
                 await self.test()
         except Exception as error:

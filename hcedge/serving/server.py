@@ -26,7 +26,7 @@ _IDLE_SECONDS = 75  # Load balancers usually keep a connection for 60, and would
 
 
 def serve(
-    load: Callable[[], Classifier],
+    load: Callable[..., Classifier],
     host: str | None = None,
     port: int | None = None,
     *,
@@ -41,7 +41,8 @@ def serve(
     """Serve until SIGTERM or Ctrl-C, and then finish the requests that were accepted. Call it on the main thread.
 
     Args:
-        load: Makes the classifier. It is called once the port is ours, and again at each SIGHUP.
+        load: Makes the classifier. It is called once the port is ours, and again at each SIGHUP. If the
+            classifier has known memes, those later calls pass `create_known=False`, so `partial(Classifier, ...)` fits.
         host, port: By default, 127.0.0.1 and 8000.
         unix_socket: A path to listen on. A port is then opened too only if `host` or `port` is given.
         token, moderator_token: As in `create_app`. Any host but loopback needs `token`, or else `no_auth`.
@@ -74,7 +75,8 @@ def serve(
         deadline = threading.Timer(shutdown_seconds, _give_up, [shutdown_seconds])
         cleanup.callback(deadline.cancel)
         cleanup.callback(lambda: service.model.classifier.close())
-        server = _Server(config, hangups, partial(service.reload, load), deadline)
+        reload = load if service.model.classifier.known is None else partial(load, create_known=False)
+        server = _Server(config, hangups, partial(service.reload, reload), deadline)
         # uvicorn raises SIGTERM again once it has shut down. With this handler in place, that is not a failure.
         signal.signal(signal.SIGTERM, server.handle_exit)
         server.run(listeners)

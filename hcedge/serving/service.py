@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from hcedge.errors import OverloadedError
+from hcedge.errors import DeviceError, OverloadedError
 from hcedge.host.progress import log
 from hcedge.inference.classifier import Classifier
 from hcedge.serving.memory import release_freed_memory
@@ -53,14 +53,17 @@ class Service:
             self.failed_reloads += 1
             log.warning("The reload failed, so model %s keeps serving: %s", self.model.classifier.identity, failure)
 
-    async def write(self, decide: Callable[[Classifier], _Result]) -> tuple[_Result, str]:
-        """Make one change to the known memes. Return its result, and the identity of the model that made it."""
+    async def with_known(self, work: Callable[[Classifier], _Result]) -> tuple[_Result, str]:
+        """Read or change the known memes. Return the result, and the identity of the model that gave it."""
         if self._writes >= self.model.queue.max_pending:
             raise OverloadedError(f"{self._writes} decisions are waiting already")
         self._writes += 1
         try:
             classifier = self.model.classifier
-            return await asyncio.wrap_future(self._writer.submit(decide, classifier)), classifier.identity
+            return await asyncio.wrap_future(self._writer.submit(work, classifier)), classifier.identity
+        except DeviceError as error:
+            log.warning("A decision could not be recorded: %s", error)
+            raise
         finally:
             self._writes -= 1
 

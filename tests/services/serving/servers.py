@@ -128,8 +128,8 @@ def read_until_closed(client):
     return received
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 20
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

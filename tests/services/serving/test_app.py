@@ -1,5 +1,6 @@
 """The ASGI app around a classifier that the tests can break."""
 
+import errno
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -96,6 +97,17 @@ def test_our_own_fault_is_a_5xx_and_health_says_so_until_it_is_over(app, pair, c
     eventually(lambda: get(app, "/health").ok)  # No meme is sent, as behind a load balancer.
     assert "The model failed" in caplog.text
     assert "private" not in caplog.text + response.text
+
+
+def test_a_machine_that_cannot_decode_is_not_blamed_on_the_upload_and_is_not_ready(app, pair):
+    def no_more_files(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Image, "open", no_more_files)
+        assert outcome(post(app, *pair)) == (500, "server_fault")
+        eventually(lambda: outcome(get(app, "/health")) == (503, "server_fault"))
+    eventually(lambda: get(app, "/health").ok)
 
 
 def test_one_odd_upload_leaves_the_server_ready_even_while_the_sample_waits(app, monkeypatch):

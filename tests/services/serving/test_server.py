@@ -185,7 +185,7 @@ def test_schemathesis_finds_no_fault(server, tmp_path):
     ]
     options += ["--exclude-path-regex", "/versions/"]  # These repeat other routes.
     result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, "Tested: 13" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert (result.returncode, "Tested: 14" in result.stdout) == (0, True), result.stdout + result.stderr
 
 
 def test_sigterm_finishes_accepted_requests_and_nothing_sent_is_logged(bundle, slow_image):
