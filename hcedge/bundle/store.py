@@ -7,6 +7,7 @@ model. They are given this copy instead, in a folder that is named by the files'
 import hashlib
 import mmap
 import os
+import shutil
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -47,7 +48,7 @@ class StoredFile:
     def _hold(self, store: Path, path: Path) -> None:
         with FileLock(store.with_suffix(".lock")):
             if is_new := not path.exists():
-                _remove_unused(store)
+                _remove_unused(set(store.iterdir()) - {store / self._key})
                 _write(path, self._chunks())
             copy = path.open("rb")
             weakref.finalize(self, copy.close).atexit = False
@@ -83,16 +84,14 @@ def _write(path: Path, chunks: Iterable[bytes]) -> None:
     path.chmod(_READ_ONLY)
 
 
-def _remove_unused(store: Path) -> None:
-    """Remove the copies that no process holds, so that the store grows only with the models that are running."""
-    for path in sorted(store.rglob("*"), reverse=True):
+def _remove_unused(folders: Iterable[Path]) -> None:
+    """Remove each folder of which no process holds a file, so that the store grows only with the running models."""
+    for folder in folders:
         with suppress(OSError):
-            if path.is_dir():
-                path.rmdir()
-            else:
+            for path in filter(Path.is_file, folder.rglob("*")):
                 with path.open("rb") as file:
                     _lock(file, shared=False)
-                path.unlink()
+            shutil.rmtree(folder)
 
 
 def _lock(file: BinaryIO, *, shared: bool) -> None:
