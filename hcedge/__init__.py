@@ -30,10 +30,10 @@ if TYPE_CHECKING:
     from hcedge.evaluation.drift import DriftMonitor
     from hcedge.inference.asynchronous import AsyncClassifier
     from hcedge.inference.classifier import Classifier
-    from hcedge.inference.known import forget
+    from hcedge.inference.known import export_known, forget, import_known
     from hcedge.inference.occlusion import why
     from hcedge.inference.prediction import Match, Prediction
-    from hcedge.inference.remembering import remember
+    from hcedge.inference.remembering import move_known, remember
     from hcedge.inputs.limits import Limits
     from hcedge.manifests import Columns, Manifest
     from hcedge.reports.review import review
@@ -65,7 +65,10 @@ __all__ = [
     "UnreadTextError",
     "build",
     "evaluate",
+    "export_known",
     "forget",
+    "import_known",
+    "move_known",
     "remember",
     "review",
     "why",
@@ -87,6 +90,9 @@ _MODULES = {
     "why": "inference.occlusion",
     "DriftMonitor": "evaluation.drift",
     "forget": "inference.known",
+    "export_known": "inference.known",
+    "import_known": "inference.known",
+    "move_known": "inference.remembering",
     "Prediction": "inference.prediction",
     "evaluate": "evaluation.accuracy",
     "write_results": "results.writing",

@@ -77,6 +77,9 @@ class Backfill:
         self._actors = actors or self.placement.actors
         self._options = options | {"threshold": threshold, "limits": limits}
 
+    def known_digest(self) -> str:
+        return self.shipment.known_digest
+
     def rows(self, memes: Manifest | ParquetMemes, done: int = 0) -> Iterator[Row]:
         """Yield each meme's row once and in order, after skipping the first `done`."""
         log.info("Running %s on %d Ray actors", self.shipment.variant.name, self._actors)

@@ -22,6 +22,7 @@ from hcedge.host.files import whole_file
 from hcedge.host.machine import cache_folder
 from hcedge.inference.classifier import Classifier
 from hcedge.inference.known import snapshot
+from hcedge.inference.known.exchange import summary
 
 _PART_BYTES = 1 << 26
 _OWNER_ONLY = 0o700
@@ -60,6 +61,7 @@ class Shipment:
     index: Parcel
     files: list[Parcel]
     known: Parcel | None = None
+    known_digest: str = ""
 
     def open(self, **options: Any) -> Classifier:
         """Return a classifier on this node. The node's workers share one copy of the files in its cache folder."""
@@ -97,14 +99,14 @@ def ship(
         kind,
         Parcel.put(folder, File.describe(listing.parent, listing)),
         [Parcel.put(folder, file) for file in (*index.shared_files, *variant.files)],
-        None if known is None else _put_snapshot(known),
+        *((None, "") if known is None else _put_snapshot(known)),
     )
 
 
-def _put_snapshot(known: str | os.PathLike[str]) -> Parcel:
+def _put_snapshot(known: str | os.PathLike[str]) -> tuple[Parcel, str]:
     with tempfile.TemporaryDirectory(prefix="hcedge-") as name:
         snapshot(known, copy := Path(name) / "known.sqlite")
-        return Parcel.put(copy.parent, File.describe(copy.parent, copy))
+        return Parcel.put(copy.parent, File.describe(copy.parent, copy)), summary(copy)[1]
 
 
 def _unpack(kind: str, parcels: list[Parcel]) -> Path:

@@ -121,6 +121,10 @@ class Predictor:
         outputs = with_threshold(self.outputs, threshold)
         return Predictor(self.variant, self.preprocessor, self.backend, outputs, self._fingerprint, self._known)
 
+    def known_digest(self) -> str:
+        """Return the digest of the known memes that override the model, or "" if there is no file of them."""
+        return "" if self._known is None else self._known.digest()
+
     def warm_up(self) -> None:
         """Load and start whatever the first calls would otherwise wait for."""
         self._stages.get().warm_up()

@@ -19,7 +19,7 @@ class ResultsFile:
     """A file of results that grows by one line for each meme. The caller must hold `exclusive(path)`.
 
     A new file grows in place. One that replaces another grows as `FILE.partial`, so the earlier one stays whole.
-    `FILE.unfinished` stands beside it until the last row, and says which model wrote the rows so far.
+    `FILE.unfinished` stands beside it until the last row, and says which model and known memes decided so far.
     """
 
     path: Path
@@ -39,13 +39,21 @@ class ResultsFile:
         self._growing = partial if replacing else self.path
         self._kept_bytes, self._is_same_model = 0, False
 
-    def remaining(self, memes: Iterable[Meme], model: str) -> Iterator[Meme]:
-        """Pass over the memes that an earlier run has written. `model` is the identity of what gives the scores."""
-        memes, self._model = iter(memes), model
+    def remaining(self, memes: Iterable[Meme], model: str, known: str = "") -> Iterator[Meme]:
+        """Pass over the memes that an earlier run has written.
+
+        `model` is the identity of what gives the scores, and `known` the digest of its known memes, if it has any.
+        """
+        memes, self._model, self._known = iter(memes), model, known
         if not (self.resume and self._growing.exists()):
             return memes
         if self._marker.exists():
-            self._check_model(self._marker.read_text(encoding="utf-8", errors="replace"))
+            began_with, _, decisions = self._marker.read_text(encoding="utf-8", errors="replace").partition("\n")
+            self._check_model(began_with)
+            if began_with and decisions.strip() != known:
+                raise HcedgeError(
+                    f"{self.path} was begun with other known memes: pass --known as it was then, or --overwrite"
+                )
         with self._growing.open("rb") as file:
             for number, line in enumerate(itertools.takewhile(lambda line: line.endswith(b"\n"), file), start=1):
                 self._keep(line.decode(errors="replace").rstrip("\n"), number, memes)
@@ -61,7 +69,7 @@ class ResultsFile:
         return memes
 
     def write(self, rows: Iterable[Row]) -> None:
-        self._marker.write_text(self._model, encoding="utf-8")
+        self._marker.write_text(f"{self._model}\n{self._known}", encoding="utf-8")
         with self._growing.open("ab", buffering=0) as file:
             file.truncate(self._kept_bytes)
             if self.layout.header and not self._kept_bytes:
@@ -99,6 +107,8 @@ class ResultsFile:
         if row.get("id") != self.layout.parse(self.layout.line({"id": meme.id})).get("id"):
             raise refusal(f"has id {row.get('id')!r}, but the next meme in the manifest is {meme.id!r}")
         self._check_model(row.get("model"))
+        if not self._known and ("match" in row or "match.id" in row):
+            raise refusal("was decided by a known meme, and this run has no --known")
         self.done, self.failed = self.done + 1, self.failed + ("error" in row)
 
     def _append(self, file: BinaryIO, line: str) -> None:

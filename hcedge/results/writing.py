@@ -23,6 +23,8 @@ class Cluster(Protocol):
     outputs: tuple[Output, ...]
     identity: str
 
+    def known_digest(self) -> str: ...
+
     def rows(self, memes: Any, done: int) -> Iterator[Row]: ...
 
 
@@ -72,7 +74,7 @@ def write_results(
             check_free(path, overwrite=overwrite)
             return write_parquet(path, rows(listed, 0), classifier.outputs)
         file = ResultsFile(path, layouts[format], overwrite, resume)
-        remaining = file.remaining(listed, classifier.identity)
+        remaining = file.remaining(listed, classifier.identity, classifier.known_digest())
         file.write(rows(remaining, file.done))
         return file.failed
 

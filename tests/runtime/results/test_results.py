@@ -14,8 +14,11 @@ from hypothesis import strategies as st
 
 from hcedge import Manifest
 from hcedge.bundle.settings import Output
+from hcedge.errors import HcedgeError
 from hcedge.host.files import BusyError
-from hcedge.results.rows import Csv, TerminalTable
+from hcedge.manifests import Meme
+from hcedge.results.resumable import ResultsFile
+from hcedge.results.rows import Csv, JsonLines, TerminalTable
 from hcedge.results.writing import write_results
 
 FP32 = ("--device", "cpu", "--precision", "fp32")
@@ -85,6 +88,22 @@ def test_a_full_disk_leaves_the_earlier_output_whole(cli, bundle, long_manifest,
     assert len(ids_in(tmp_path / "out.jsonl.partial")) > 10
     cli("predict", bundle, long_manifest, "-o", output, "--resume", *FP32)
     assert ids_in(output) == list(range(1500))
+
+
+def test_a_run_resumes_only_with_the_known_memes_that_it_began_with(tmp_path):
+    memes, path = [Meme(name, b"", "") for name in "ab"], tmp_path / "out.jsonl"
+
+    def stopped():
+        yield {"id": "a", "score": 0.5}
+        raise KeyboardInterrupt
+
+    (file := ResultsFile(path, JsonLines())).remaining(memes, "model", "digest")
+    with pytest.raises(KeyboardInterrupt):
+        file.write(stopped())
+    for other in ("", "another digest"):
+        with pytest.raises(HcedgeError, match="other known memes"):
+            ResultsFile(path, JsonLines(), resume=True).remaining(memes, "model", other)
+    assert list(ResultsFile(path, JsonLines(), resume=True).remaining(memes, "model", "digest")) == memes[1:]
 
 
 def test_a_closed_pipe_ends_quietly(bundle, long_manifest):
