@@ -5,6 +5,7 @@ It is translated from the saved graph node by node, so it reads the same weights
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -136,7 +137,8 @@ class _Translator(Dialect):
             x = self.op("QuantizeLinear", self.cast(x, np.float32), 1.0, np.uint8(0))
         weight = self.op("DequantizeLinear", codes, scales, axis=0)
         offset = (_array(bias) * _array(scales) * _array(step)).astype(np.float32)
-        result = self.op("Conv", self.op("DequantizeLinear", x, step, zero_point), weight, offset, **node.attributes)
+        geometry: dict[str, Any] = dict(node.attributes)
+        result = self.op("Conv", self.op("DequantizeLinear", x, step, zero_point), weight, offset, **geometry)
         return self.op("QuantizeLinear", result, *grid)
 
     def _fenced(self, product: ir.Value) -> ir.Value:
