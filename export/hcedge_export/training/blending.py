@@ -7,53 +7,62 @@ from torch.nn import functional
 
 from hcedge_export.model.head import Head
 from hcedge_export.training.linear import fit_regression
-from hcedge_export.training.platt import Platt
 from hcedge_export.training.rows import Rows
 
 # The fusion always keeps a small share, so that `explain` has interactions to read.
 _FUSION_SHARES = torch.tensor([0.05, 0.25, 0.5, 0.75, 1])
-_PRIOR_SHARE = 0.5
-_PRIOR_HALFWAY_MEMES = 100
-_PRIOR_STRENGTH = 20  # in nats of summed validation loss, for a share that is 1 away from the prior
+_SHARE_PENALTY = 6  # in nats of summed validation loss, for a share of 1
+_LARGEST_OFFSET, _OFFSET_PRECISION = 32.0, 1e-4
 
 
 @torch.no_grad()
 def add_linear_path(fusion: Head, training: Rows, validation: Rows, seed: int) -> Head:
-    """Return a head whose logits are `s * fusion + (1 - s) * regression`, calibrated on the validation memes.
+    """Return a head whose logits are `s * fusion + (1 - s) * regression`, with a share s for each output.
 
-    `training` has one view for each meme. The share s is chosen for each output.
+    Each path's mean score on the training memes is set to their share of positives. Validation memes are fewer and
+    are often drawn differently, so an intercept from them would move every score by their bias.
     """
-    features = torch.cat([training.image, training.text], dim=1).numpy()
-    regression = fit_regression(features, training.truth.numpy(), training.weights.numpy(), training.main, seed)
+    rows = training.first_views()
+    features, captionless = (torch.cat([r.image, r.text], dim=1).numpy() for r in (rows, rows.without_captions()))
+    regression = fit_regression(features, rows.truth.numpy(), rows.weights.numpy(), rows.main, seed, captionless)
     head = Head(msgspec.structs.replace(fusion.shape, linear=True)).eval()
     weights = {"linear.weight": torch.tensor(regression.weight), "linear.bias": torch.tensor(regression.bias)}
     head.load_state_dict(fusion.state_dict() | weights)
-    paths = validation.view_logits(fusion.eval()), validation.view_logits(head.linear_logits)
-    share = _choose_shares(*paths, training, validation)
-    last = head.classifier.layers[-1]
-    for layer, factor in ((last, share), (head.linear, 1 - share)):
+    paths = fusion.eval(), head.linear_logits
+    offsets = [_offsets(training.highest(training.view_logits(path)), training) for path in paths]
+    fused, linear = (validation.view_logits(path) + offset for path, offset in zip(paths, offsets, strict=True))
+    share = _choose_shares(fused, linear, validation)
+    for layer, offset, factor in zip(
+        (head.classifier.layers[-1], head.linear), offsets, (share, 1 - share), strict=True
+    ):
         layer.weight.mul_(factor[:, None])
-        layer.bias.mul_(factor)
-    logits = validation.served_logits(head)
-    for outputs in validation.output_groups:
-        platt = Platt.fit(logits[:, outputs], validation.truth[:, outputs])
-        platt.fold_into(last, outputs)
-        Platt(platt.slope, 0, platt.loss).fold_into(head.linear, outputs)
+        layer.bias.add_(offset).mul_(factor)
     return head
 
 
-def _choose_shares(fusion: Tensor, linear: Tensor, training: Rows, validation: Rows) -> Tensor:
-    """Minimise each output's validation loss plus a quadratic penalty for leaving a prior share.
+def _offsets(logits: Tensor, rows: Rows) -> Tensor:
+    """Find by bisection what to add to each output's logits so that its scores sum to its count of positives.
 
-    The prior grows with the training memes of the output's rarer class, from 0 towards an even blend. A small
-    validation set moves the share only on strong evidence, such as a label that no linear function can learn.
+    Half a meme is added to each class, which keeps the offset finite for a label that has only one.
     """
-    rarer = torch.minimum(training.truth.nansum(dim=0), (1 - training.truth).nansum(dim=0))
-    prior = _PRIOR_SHARE * rarer / (rarer + _PRIOR_HALFWAY_MEMES)
+    weights = rows.weights[:, None] * ~rows.truth.isnan()
+    rate = ((weights * rows.truth).nansum(dim=0) + 0.5) / (weights.sum(dim=0) + 1)
+    offsets, step = torch.zeros_like(rate), _LARGEST_OFFSET
+    while (step := step / 2) > _OFFSET_PRECISION:
+        offsets += step * (weights * (rate - (logits + offsets).sigmoid())).sum(dim=0).sign()
+    return offsets
+
+
+def _choose_shares(fusion: Tensor, linear: Tensor, validation: Rows) -> Tensor:
+    """Minimise each output's validation loss plus a penalty on the fusion's share.
+
+    A small validation set then raises the share only on strong evidence, such as a label that no linear function can
+    learn.
+    """
 
     def cost(share: Tensor) -> Tensor:
         logits = validation.highest(torch.lerp(linear, fusion, share))
         losses = functional.softplus(logits) - validation.truth * logits
-        return losses.nansum(dim=0) + _PRIOR_STRENGTH * (share - prior).square()
+        return losses.nansum(dim=0) + _SHARE_PENALTY * share
 
     return _FUSION_SHARES[torch.stack([cost(share) for share in _FUSION_SHARES]).argmin(dim=0)]

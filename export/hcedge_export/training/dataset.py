@@ -1,16 +1,21 @@
 """Turning labelled memes into features and labels, on the two sides of a split."""
 
+import io
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from PIL import Image
 
 from hcedge.arrays import Flags, Floats
 from hcedge.bundle.settings import Output, main_outputs
 from hcedge.host.progress import log
 from hcedge.inference.score_table import Failure
 from hcedge.inputs.preprocessing import Preprocessor
+from hcedge.manifests import Meme
+from hcedge_export.errors import ModelError
 from hcedge_export.features.cache import open_cache
 from hcedge_export.features.extraction import Content, Example, ReadMeme, compute_features, read_memes
 from hcedge_export.model.backbone import Backbone
@@ -32,6 +37,8 @@ class Dataset:
     failures: list[Failure]
     corrections: int
     """How many memes got another label from a later manifest."""
+    no_caption: Floats
+    """The text tower's features of the empty caption."""
 
     @property
     def contents(self) -> list[Content]:
@@ -40,7 +47,8 @@ class Dataset:
     def rows(self, *, held_out: bool) -> Rows:
         rows = np.flatnonzero(self.held_out == held_out)
         features = [self.examples[row].features for row in rows]
-        return Rows.of(features, self.truth[rows], len(main_outputs(self.outputs)), self.weights[rows])
+        found = Rows.of(features, self.truth[rows], len(main_outputs(self.outputs)), self.weights[rows])
+        return replace(found, no_caption=torch.tensor(self.no_caption))
 
 
 def load_dataset(
@@ -55,9 +63,11 @@ def load_dataset(
     """Compute the features and apply the corrections. Without `validation`, split the memes, keeping known `sides`."""
     parts = [training] if validation is None else [training, validation]
     with open_cache(cache) as opened:
-        read = read_memes([meme for part in parts for meme in part.memes], preprocessor, opened)
+        read = read_memes([*(meme for part in parts for meme in part.memes), _blank_meme()], preprocessor, opened)
         warn_of_unreadable_scripts([meme.caption for meme in read if isinstance(meme, ReadMeme)], backbone)
-        results = compute_features(read, backbone, preprocessor, opened)
+        *results, blank = compute_features(read, backbone, preprocessor, opened)
+    if isinstance(blank, Failure):
+        raise ModelError(f"not even a small blank image can be read: {blank.error}")
     failures = [result for result in results if isinstance(result, Failure)]
     training, examples = _readable(training, results[: len(training.memes)])
     training, examples, corrections = _corrected(training, examples, outputs)
@@ -72,7 +82,7 @@ def load_dataset(
     hint = f". {len(failures)} could not be read. The first: {failures[0].error}" if failures else ": add memes"
     check_classes("training", truth[~held_out], outputs, hint)
     check_classes("validation", truth[held_out], outputs, hint)
-    return Dataset(outputs, examples, truth, weights, held_out, failures, corrections)
+    return Dataset(outputs, examples, truth, weights, held_out, failures, corrections, blank.features.text[0])
 
 
 def report_leaks(data: Dataset) -> dict[str, int]:
@@ -83,6 +93,12 @@ def report_leaks(data: Dataset) -> dict[str, int]:
             *(data.held_out.sum(), *leaks.values()),
         )
     return leaks
+
+
+def _blank_meme() -> Meme:
+    """Return a meme with the empty caption, which gets that caption's features by the same path as any other's."""
+    Image.new("RGB", (32, 32)).save(file := io.BytesIO(), "PNG")
+    return Meme("blank", file.getvalue(), "")
 
 
 def _readable(labelled: Labelled, results: Sequence[Example | Failure]) -> tuple[Labelled, list[Example]]:

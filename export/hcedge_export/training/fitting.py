@@ -8,7 +8,6 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from hcedge.evaluation.metrics import auroc, macro
 from hcedge.host.progress import progress
@@ -17,7 +16,7 @@ from hcedge_export.model.head import Head, HeadShape
 from hcedge_export.threads import limited_threads
 from hcedge_export.training.blending import add_linear_path
 from hcedge_export.training.platt import Platt
-from hcedge_export.training.rows import Rows
+from hcedge_export.training.rows import CAPTION_DROPOUT, Rows
 
 Recipe = Literal["default", "paper"]
 
@@ -32,8 +31,7 @@ _THREADED_WEIGHTS = 10_000_000
 # The default recipe's learning rate is the paper's at the paper's width of 1024, and higher for narrower heads.
 _RATE_TIMES_WIDTH, _MAX_RATE = 0.1, 1e-3
 _MIN_STEPS = 1000
-_AVERAGE_DECAY = 0.98
-_FEATURE_DROPOUT = 0.7
+_FEATURE_DROPOUT = 0.5
 _PROJECTION_BIAS = 0.5
 _MIN_SPREAD = 1e-3
 _MIN_LABEL_RATE = 1e-3
@@ -46,7 +44,7 @@ def fit_head(shape: HeadShape, training: Rows, validation: Rows, seed: int, reci
         torch.manual_seed(seed)
         if recipe == "paper":
             return _descend(_PaperRecipe(shape), rows, validation)
-        return add_linear_path(_descend(_DefaultRecipe(shape, rows), rows, validation), rows, validation, seed)
+        return add_linear_path(_descend(_DefaultRecipe(shape, rows), rows, validation), training, validation, seed)
 
 
 class _PaperRecipe:
@@ -56,19 +54,15 @@ class _PaperRecipe:
         self.learner = Head(shape)
         self.rate, self.epochs, self.clip = _PAPER_RATE, _EPOCHS, _PAPER_GRADIENT_CLIP
 
-    def after_step(self) -> None:
-        """This recipe keeps no average of the weights."""
-
     def candidate(self, validation: Rows) -> tuple[float, Head]:
         """Return a cost to minimise over the epochs, and a copy of the head as it is now."""
-        main = slice(validation.main)
         logits = validation.served_logits(self.learner)
-        quality = macro(auroc, validation.truth[:, main].bool().numpy(), logits[:, main].numpy())
+        quality = macro(auroc, validation.main_truth, logits[:, : validation.main].numpy())
         return -(quality or 0), copy.deepcopy(self.learner)
 
 
 class _DefaultRecipe:
-    """This recipe keeps a running average of the weights, from the epoch with the least calibrated validation loss.
+    """This recipe keeps the epoch with the least calibrated validation loss.
 
     Choosing by AUROC is not enough, because AUROC is already high while every score is still below 0.5.
     """
@@ -77,16 +71,12 @@ class _DefaultRecipe:
         self.learner = _Conditioned(shape, rows)
         self.rate, self.clip = min(_RATE_TIMES_WIDTH / shape.dim, _MAX_RATE), None
         self.epochs = max(_EPOCHS, math.ceil(_MIN_STEPS / math.ceil(len(rows.truth) / _BATCH)))
-        self._average = AveragedModel(self.learner, multi_avg_fn=get_ema_multi_avg_fn(_AVERAGE_DECAY))
-
-    def after_step(self) -> None:
-        self._average.update_parameters(self.learner)
 
     def candidate(self, validation: Rows) -> tuple[float, Head]:
         """The main outputs share one calibration and the auxiliary ones another, as a rare label cannot fit its own."""
-        logits, truth = validation.served_logits(self._average), validation.truth
+        logits, truth = validation.served_logits(self.learner), validation.truth
         calibrations = [(part, Platt.fit(logits[:, part], truth[:, part])) for part in validation.output_groups]
-        return calibrations[0][1].loss, self._average.module.folded(calibrations)  # type: ignore[operator]
+        return calibrations[0][1].loss, self.learner.folded(calibrations)
 
 
 class _Conditioned(nn.Module):
@@ -102,6 +92,7 @@ class _Conditioned(nn.Module):
         self.head = Head(shape)
         self.means = [features.mean(dim=0) for features in (rows.image, rows.text)]
         self.spreads = [max(float(x.var(dim=0).mean().sqrt()), _MIN_SPREAD) for x in (rows.image, rows.text)]
+        self.no_caption = rows.no_caption
         self.feature_dropout = nn.Dropout(_FEATURE_DROPOUT)
         with torch.no_grad():
             even = torch.full((1, shape.dim), shape.dim**-0.5)
@@ -111,7 +102,10 @@ class _Conditioned(nn.Module):
             label_rates = rows.truth.nanmean(dim=0).nan_to_num(0.5)
             self.head.classifier.layers[-1].bias.copy_(label_rates.logit(eps=_MIN_LABEL_RATE))
 
-    def forward(self, *features: Tensor) -> Tensor:
+    def forward(self, image: Tensor, text: Tensor) -> Tensor:
+        if self.training and self.no_caption is not None:
+            text = torch.where(torch.rand(len(text), 1) < CAPTION_DROPOUT, self.no_caption, text)
+        features = image, text
         standard = [(x - mean) / spread for x, mean, spread in zip(features, self.means, self.spreads, strict=True)]
         fused = self.head.fuse(*self.head.project(*map(self.feature_dropout, standard)))
         return self.head.classifier.forward(self.head.fusion_dropout(fused) * self.gain)
@@ -148,7 +142,6 @@ def _descend(recipe: _DefaultRecipe | _PaperRecipe, rows: Rows, validation: Rows
                 nn.utils.clip_grad_norm_(parameters, recipe.clip)
             optimiser.step()
             optimiser.zero_grad()
-            recipe.after_step()
         best = min(filter(None, (best, recipe.candidate(validation))), key=lambda candidate: candidate[0])
     assert best is not None
     return best[1].eval()

@@ -10,10 +10,12 @@ from threadpoolctl import threadpool_limits
 
 from hcedge.arrays import Flags, Floats
 from hcedge.evaluation.metrics import auroc, macro
+from hcedge_export.training.rows import CAPTION_DROPOUT
 
 # This is scikit-learn's C, the inverse of the L2 penalty, from the strongest penalty to the weakest.
 _INVERSE_PENALTIES = np.logspace(-4.5, 0, 10).tolist()
 _SHARING = (0, 0.25, 0.5, 1)
+_CAPTION_SHARES = [1 - CAPTION_DROPOUT, CAPTION_DROPOUT]
 _FOLDS = 5
 _MIN_MEMES_PER_CLASS = 3
 _MAX_ITERATIONS = 200
@@ -29,14 +31,19 @@ class Regression:
         return features @ self.weight.T + self.bias
 
 
-def fit_regression(features: Floats, truth: Floats, weights: Floats, main: int, seed: int) -> Regression:
+def fit_regression(
+    features: Floats, truth: Floats, weights: Floats, main: int, seed: int, captionless: Floats | None = None
+) -> Regression:
     """Fit each output of `truth` [memes, outputs] on the memes where it is not NaN. The first `main` have no NaN.
+
+    `captionless` has the same memes' features with the empty caption, which take a share of each meme's weight.
 
     Related labels have much in common, and a label with a handful of memes cannot learn that alone. So with several
     main outputs, a share of their mean weights is added to each one's own.
     """
     mean, spread = features.mean(axis=0), np.maximum(features.std(axis=0), _MIN_SPREAD)
-    standard = (features - mean) / spread
+    forms, shares = ([features], [1.0]) if captionless is None else ([features, captionless], _CAPTION_SHARES)
+    standard, weights = (np.stack(forms, axis=1) - mean) / spread, np.outer(weights, shares)
     order = np.random.default_rng(seed).permutation(len(features))
     folds = [order % _FOLDS == fold for fold in range(min(_FOLDS, len(features)))]
     # The fits are many and small, so more BLAS threads would mostly wait for each other.
@@ -60,7 +67,7 @@ def _choose_penalty(features: Floats, labels: Floats, weights: Floats, folds: li
         logits = np.zeros(len(labels))
         for held in folds:
             fit = _fit(features[~held], labels[~held], weights[~held], inverse_penalty)
-            logits[held] = fit.logits(features[held])[:, 0]
+            logits[held] = fit.logits(features[held, 0])[:, 0]
         loss = np.nansum(np.logaddexp(0, logits) - labels * logits)
         if loss >= least:
             break
@@ -79,12 +86,15 @@ def _choose_sharing(held_out_logits: Floats, truth: Flags, folds: list[Flags]) -
 
 
 def _fit(features: Floats, labels: Floats, weights: Floats, inverse_penalty: float) -> Regression:
-    """Fit one output. If a class has next to no memes, learn only its rate, which Laplace's rule keeps above 0."""
+    """Fit one output to features [memes, forms, width] with weights [memes, forms].
+
+    If a class has next to no memes, learn only its rate, which Laplace's rule keeps above 0.
+    """
     positives, negatives = np.sum(labels == 1), np.sum(labels == 0)
     if min(positives, negatives) < _MIN_MEMES_PER_CLASS:
         rate_logit = np.log((positives + 1) / (negatives + 1))
-        return Regression(np.zeros_like(features[:1]), np.array([rate_logit], features.dtype))
-    known = ~np.isnan(labels)
+        return Regression(np.zeros_like(features[:1, 0]), np.array([rate_logit], features.dtype))
+    known, (_, forms, width) = ~np.isnan(labels), features.shape
     regression = LogisticRegression(C=inverse_penalty, max_iter=_MAX_ITERATIONS)
-    regression.fit(features[known], labels[known], sample_weight=weights[known])
+    regression.fit(features[known].reshape(-1, width), labels[known].repeat(forms), weights[known].ravel())
     return Regression(regression.coef_, regression.intercept_)

@@ -6,8 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from hcedge.arrays import Floats
+from hcedge.arrays import Flags, Floats
 from hcedge.inference.towers import Features, pair_views
+
+CAPTION_DROPOUT = 0.3
+"""The share of the default recipe's loss that is taken with the empty caption, so that a picture alone gets a
+calibrated score. In cross-validation, shares from 0.1 to 0.5 cost nothing with captions."""
 
 _BATCH = 64
 
@@ -23,6 +27,8 @@ class Rows:
     weights: Tensor  # [memes], with a mean of 1
     main: int = 1
     """How many outputs come before the auxiliary ones."""
+    no_caption: Tensor | None = None
+    """The text tower's features [width] of the empty caption, with which a meme with unread text is scored."""
 
     @classmethod
     def of(cls, memes: Sequence[Features], truth: Floats, main: int = 1, weights: Floats | None = None) -> "Rows":
@@ -34,6 +40,13 @@ class Rows:
     def output_groups(self) -> tuple[slice, slice]:
         """The main outputs, and the auxiliary ones."""
         return slice(self.main), slice(self.main, None)
+
+    @property
+    def main_truth(self) -> Flags:
+        return self.truth[:, : self.main].bool().numpy()
+
+    def without_captions(self) -> "Rows":
+        return self if self.no_caption is None else replace(self, text=self.no_caption.expand_as(self.text))
 
     def first_views(self) -> "Rows":
         """Keep each meme's most likely picture, with the first window of its caption."""
@@ -50,3 +63,6 @@ class Rows:
 
     def served_logits(self, head: nn.Module) -> Tensor:
         return self.highest(self.view_logits(head.eval()))
+
+    def main_scores(self, head: nn.Module) -> Floats:
+        return self.served_logits(head)[:, : self.main].sigmoid().numpy()
