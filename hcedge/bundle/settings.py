@@ -15,6 +15,8 @@ class Output(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     threshold: Fraction = 0.5
     auxiliary: bool = False
     """Whether this is a fine-grained detail that does not affect `score` and `label`. Such outputs come last."""
+    prevalence: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None
+    """The share of hateful uploads in the traffic that the threshold is meant for. It changes no score or decision."""
 
 
 HATEFUL = Output("hateful")
@@ -23,6 +25,14 @@ HATEFUL = Output("hateful")
 def main_outputs(outputs: Iterable[Output]) -> tuple[Output, ...]:
     """Return the outputs that decide the label. A binary model has one, and a multi-label model has several."""
     return tuple(output for output in outputs if not output.auxiliary)
+
+
+def with_prevalence(outputs: Iterable[Output], prevalence: float | None) -> tuple[Output, ...]:
+    """Return the outputs with the prevalence set on the main ones. None changes nothing."""
+    return tuple(
+        output if output.auxiliary or prevalence is None else msgspec.structs.replace(output, prevalence=prevalence)
+        for output in outputs
+    )
 
 
 LongCaptions = Literal["windows", "truncate"]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from hcedge.cli import options
+from hcedge.cli.measuring import prevalence
 
 if TYPE_CHECKING:
     from hcedge.bundle.parity import Tolerances
@@ -41,18 +42,20 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     slowest = max(result.milliseconds.values())
     speed = [(name, f"{ms:.1f} ms", f"{slowest / ms:.1f}x") for name, ms in result.milliseconds.items()]
     predictions = [
-        (Path(str(meme.image)).name, str(meme.caption), str(meme.label), f"{found.score:.3f}", str(found.label))
-        for meme, found in result.predictions
+        (Path(str(meme.image)).name, str(meme.caption or p.text), str(meme.label), f"{p.score:.3f}", str(p.label))
+        for meme, p in result.predictions
     ]
-    again = shlex.join(["hcedge", "predict", str(folder / "bundle"), str(folder / "data" / "test.jsonl")])
+    again = shlex.join(["hcedge", "predict", str(folder / "bundle"), str(folder / "data" / "img" / predictions[0][0])])
+    how = "Uploads with their captions" if result.predictions[0][0].caption else "Uploads with no caption, read by OCR"
     reports.print_sections(
         NOT_A_DETECTOR,
         "Parity with the PyTorch reference",
         tables.variant_rows(attempt.variant for attempt in result.export.attempts if attempt.variant),
         *result.export.problems,
-        "Accuracy on new samples, where neither the image nor the caption alone tells the label",
+        "Accuracy on new samples, where neither the shape nor the caption alone tells the label",
         tables.metric_rows(result.evaluation),
         [("file to score", "median", "speed"), *speed],
+        f"{how}, at {result.prediction_milliseconds:.0f} ms from file to score",
         [("image", "caption", "wrong colour", "score", "flagged"), *predictions],
         f"Run it again:\n  {again}",
         _REAL_DATA,
@@ -74,6 +77,7 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     "--recipe", type=click.Choice(["default", "paper"]), default="default", help="paper is the published one."
 )
 @options.threshold
+@prevalence
 @click.option("--keep-split", type=options.EXISTING, metavar="MODEL", help="Keep memes on their side of its split.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0, show_default=True)
 @click.option("--cache", type=options.NEW, help="The folder for features. By default, in your cache folder.")
@@ -105,9 +109,10 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 @click.option("--data", type=options.EXISTING, help="Memes for calibrating INT8. They need no labels.")
 @click.option("--check", type=options.EXISTING, help="Memes for the gate. By default, rows of --data kept apart.")
 @click.option(
-    "--reuse", type=options.EXISTING, metavar="BUNDLE", help="After retraining: try this bundle's towers first."
+    "--reuse", type=options.BUNDLE, metavar="BUNDLE", help="After retraining: try this bundle's towers first."
 )
 @options.threshold
+@prevalence
 @click.option("--target", "targets", type=click.Choice(["cpu", "nvidia"]), multiple=True, help="Only this target.")
 @click.option(
     "--precision", "precisions", type=click.Choice(["fp32", "fp16", "int8"]), multiple=True, help="Only this one."
@@ -116,6 +121,7 @@ def train(memes: tuple[Path, ...], output: Path, val: Path | None, columns: Colu
 @click.option("--merge-tokens/--no-merge-tokens", default=True, help="Let cpu-int8 merge patch tokens, as by default.")
 @click.option("--ocr/--no-ocr", default=None, help="Put OCR in the bundle. It is on if the ocr extra is installed.")
 @options.ocr_scripts
+@click.option("--openvino/--no-openvino", default=None, help="Add a form for OpenVINO, as is done if it is installed.")
 @options.find_views
 @options.threads
 @click.option("--engines", is_flag=True, help="Then build TensorRT engines for this machine, as `hcedge build` does.")

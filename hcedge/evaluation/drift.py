@@ -71,8 +71,8 @@ class DriftMonitor:
             self._unread.add(0.0)
             self._flagged.add(prediction.label)
             if self._baseline is not None and features is not None:
-                self._image.add(_unit(features.image[0]))
-                self._text.add(_unit(features.text[0]))
+                self._image.add(_unit(features.first_view["image"]))
+                self._text.add(_unit(features.first_view["text"]))
 
     def read(self) -> Drift:
         with self._lock:

@@ -86,6 +86,11 @@ def describe_limit(name: str, limit: float) -> str:
     return f"{'at least' if name in _FLOORS else 'at most'} {limit:g}"
 
 
+def is_within(name: str, value: float, limit: float) -> bool:
+    """Tell whether a measure's value keeps to its limit. NaN does not."""
+    return value >= limit if name in _FLOORS else value <= limit
+
+
 def describe_misses(parity: Parity) -> str:
     limits = {name: describe_limit(name, getattr(parity.tolerances, name)) for name in parity.misses}
     return "; ".join(f"{name} is {parity.measures[name].value:.4g} and must be {limits[name]}" for name in limits)
@@ -101,10 +106,7 @@ def _auroc_drop(reference: Floats, variant: Floats, truth: Flags) -> Measure | N
 
 
 def _missed(name: str, measure: Measure, limit: float | None) -> bool:
-    if limit is None:
-        return False
-    low, high = measure.interval or (measure.value, measure.value)
-    return not (high >= limit if name in _FLOORS else low <= limit)  # Written this way so that NaN is a miss.
+    return limit is not None and not any(is_within(name, end, limit) for end in measure.interval or [measure.value])
 
 
 def _side(scores: Floats, flagged: Flags, truth: Flags | None) -> Side:

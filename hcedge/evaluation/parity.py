@@ -66,7 +66,7 @@ def compare(
     `reference` is either a file of scores from `hcedge predict MODEL MEMES -o FILE`, which needs no torch, or a model,
     which `open_model` turns into a predictor.
     """
-    manifest = as_manifest(memes)
+    manifest = as_manifest(memes).with_images()
     rows, truth = list(manifest), truth_if_any(manifest, classifier.outputs)
     if isinstance(reference, str | os.PathLike) and not is_model(Path(reference)):
         expected = saved_scores(Path(reference), rows, classifier.outputs)

@@ -1,11 +1,13 @@
 """Lists of memes: a manifest file or a folder of images."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,9 @@ _USUAL_COLUMNS = {
 _NOTES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".md", ".db", ".ini", ".xmp")
 _NOT_IMAGES = (*_NOTES, ".unfinished", ".partial")  # A run that writes results leaves the last two beside them.
 _METADATA_FILES = ("metadata.jsonl", "metadata.csv")  # Hugging Face's image folders have one.
+_SAMPLED_ROWS = 100
+# A sentence has three words, or six characters of a script that has no spaces.
+_SENTENCE = re.compile(r"\w\S*\s+\S+\s+\S*\w|[\u0e00-\u0eff\u3040-\u9fff]{6}")
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,21 @@ class Manifest:
         labels = ((self.where(meme), meme.label) for meme in self)
         return np.fromiter(read_labels(labels, self.columns.positive, self.columns.negative), bool, len(self))
 
+    def with_images(self) -> "Manifest":
+        """Return this manifest, or refuse it if not one of its images is there, before a model is loaded for it."""
+        if problem := self.describe_missing_images():
+            raise ManifestError(problem)
+        return self
+
+    def describe_missing_images(self) -> str | None:
+        """Say so if every image is missing, which means that the names start from another folder."""
+        if not len(self) or any(os.path.lexists(meme.image) for meme in self):
+            return None
+        return (
+            f"none of the images in {self.path} is there, such as {next(iter(self)).image!s}. "
+            "Give the folder that their names start from with --image-root"
+        )
+
     def where(self, meme: Meme) -> str:
         """Return the meme's place for an error message."""
         return f"{meme.source or self.path}, line {meme.line}" if meme.line else str(meme.image)
@@ -108,7 +128,7 @@ class Manifest:
         if not captioned:
             raise ManifestError(f"{self.path} lists no memes")
         if self.path.is_file() and not captioned[True]:
-            warn_of_ocr(self.path)
+            warn_of_ocr(self.path, (meme.fields for meme in self), self.columns)
         return captioned.total()
 
     def _folder_memes(self, folder: Path, described: set[Path]) -> Iterator[Meme]:
@@ -184,8 +204,19 @@ def is_passed_over(path: Path, output: Path | None) -> bool:
     return is_output or path.name.startswith(".") or path.name == "__MACOSX"
 
 
-def warn_of_ocr(path: str | os.PathLike[str]) -> None:
-    log.warning("%s has no captions, so OCR reads them. If it has, name them with --caption-column", path)
+def warn_of_ocr(path: str | os.PathLike[str], records: Iterable[Record], columns: Columns) -> None:
+    """Warn that a manifest has no captions, and name any unused column that is mostly sentences."""
+    cells = [
+        (name, bool(_SENTENCE.search(value[:200])))
+        for record in islice(records, _SAMPLED_ROWS)
+        for name, value in record.items()
+        if isinstance(value, str) and value and name not in find_columns(columns, tuple(record)).values()
+    ]
+    counts = Counter(cells)
+    names = [repr(name) for name, is_sentence in counts if is_sentence and counts[name, True] >= counts[name, False]]
+    sentences = f"There are sentences in {' and '.join(names)}. If they are the memes' own lettering"
+    found = sentences if names else "If it has"
+    log.warning("%s has no captions, so OCR reads them. %s, name the column with --caption-column", path, found)
 
 
 def _accepted_keys(columns: Columns, role: str) -> list[str]:

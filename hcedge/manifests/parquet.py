@@ -68,7 +68,10 @@ class ParquetMemes:
         if not self._count:
             raise ManifestError(f"{path} lists no memes")
         if not any("caption" in part.names for part in self.parts):
-            warn_of_ocr(path)
+            first = self.parts[0].fragment
+            texts = [field.name for field in first.physical_schema if field.type in (pa.string(), pa.large_string())]
+            blank = dict.fromkeys(self.parts[0].names.values())
+            warn_of_ocr(path, (blank | row for row in first.head(_ROWS_READ, columns=texts).to_pylist()), columns)
 
     def __len__(self) -> int:
         return self._count

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from hcedge.errors import ManifestError
+from hcedge.host.progress import log
 from hcedge.inputs import images
 from hcedge.manifests import Columns, Manifest, Meme, is_passed_over
 
@@ -30,4 +31,7 @@ def list_memes(
         return ParquetMemes(path, columns, output)
     if caption is not None or images.is_image(path):
         return [Meme(str(path), path, caption)]
-    return Manifest(path, columns, output=output)
+    manifest = Manifest(path, columns, output=output)
+    if problem := manifest.describe_missing_images():
+        log.warning("It seems that %s", problem)
+    return manifest

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from hcedge.arrays import Interval
 from hcedge.bundle.index import Variant
 from hcedge.bundle.parity import Parity
-from hcedge.evaluation.accuracy import Comparison, Evaluation
+from hcedge.evaluation.accuracy import Benign, Comparison, Evaluation
 from hcedge.evaluation.drift import DRIFT_LIMIT, MIN_MEMES, Drift
 from hcedge.evaluation.figures import Figures
-from hcedge.evaluation.gate import describe_limit
+from hcedge.evaluation.gate import describe_limit, is_within
 from hcedge.evaluation.parity import ParityReport
 from hcedge.evaluation.survival import Survival
+from hcedge.evaluation.thresholds import ThresholdFigures
+from hcedge.evaluation.traffic import Traffic
 from hcedge.host.progress import printable
 
 Table = Sequence[Sequence[str]]
@@ -24,6 +26,13 @@ _METRICS = {
     "micro_f1": "micro F1",
     "auroc": "AUROC",
     "average_precision": "average precision",
+}
+_TRAFFIC = {
+    "precision": "precision",
+    "recall": "recall",
+    "flag_rate": "flag rate",
+    "false_flags_per_1000": "false flags per 1,000 uploads",
+    "reviews_per_1000": "flagged or unscored per 1,000",
 }
 _MEASURES = {
     "max_difference": "largest score difference",
@@ -56,6 +65,18 @@ def percent_range(interval: Interval) -> str:
     return f"{math.floor(low) / 10:.1f}% to {math.ceil(high) / 10:.1f}%"
 
 
+def share(fraction: float) -> str:
+    return f"{100 * fraction:.3g}%"
+
+
+def _estimate(figures: Figures | ThresholdFigures | Traffic, name: str) -> str:
+    """Give a figure with its interval, if it has one."""
+    value, interval = getattr(figures, name), figures.intervals.get(name)
+    if name.endswith("_per_1000"):
+        return f"{value:.1f}" + (" ({:.1f} to {:.1f})".format(*interval) if interval else "")
+    return percent(value) + (f" ({percent_range(interval)})" if interval else "")
+
+
 def variant_rows(variants: Iterable[Variant]) -> Table:
     header = ("variant", "size", "memory", "checked on", "mean difference", "largest", "same decision", "flag rate")
     return [header] + [
@@ -76,10 +97,11 @@ def variant_rows(variants: Iterable[Variant]) -> Table:
 def measure_rows(parity: Parity) -> Table:
     rows = [("measure", "value", "95% interval", "limit", "")]
     for name, measure in parity.measures.items():
-        limit = getattr(parity.tolerances, name)
         interval = "{:.4g} to {:.4g}".format(*measure.interval) if measure.interval else ""
-        verdict = "MISSED" if name in parity.misses else "ok"
-        judged = ("", "") if limit is None else (describe_limit(name, limit), verdict)
+        judged = "", ""
+        if (limit := getattr(parity.tolerances, name)) is not None:
+            verdict = "ok" if is_within(name, measure.value, limit) else "past the limit, but not conclusively"
+            judged = describe_limit(name, limit), "MISSED" if name in parity.misses else verdict
         rows.append((_MEASURES[name], f"{measure.value:.4g}", interval, *judged))
     return rows
 
@@ -121,15 +143,17 @@ def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Sec
     sections: list[Section] = [
         _evaluation_headline(evaluation, what),
         metric_rows(evaluation),
-        [("class", "memes", "precision", "recall", "F1")]
+        [("class", "memes", "precision on these memes", "recall", "F1")]
         + [(c.name, str(c.support), *map(percent, (c.precision, c.recall, c.f1))) for c in evaluation.classes],
         [
             ("" if evaluation.micro_f1 is None else "over all labels", "passed", "flagged"),
             ("labelled 0", str(counts.true_negatives), str(counts.false_positives)),
             ("labelled 1", str(counts.false_negatives), str(counts.true_positives)),
         ],
+        *_traffic_sections(evaluation),
         _threshold_rows(evaluation),
     ]
+    sections += [_describe_benign(evaluation.benign)] if evaluation.benign else []
     sections += [_describe_drift(evaluation.drift)] if evaluation.drift else []
     breakdowns = [("manifest", evaluation.manifests), *evaluation.slices.items()]
     sections += [_breakdown_rows(title, parts) for title, parts in breakdowns if parts]
@@ -149,24 +173,63 @@ def evaluation_sections(evaluation: Evaluation, what: str = "memes") -> list[Sec
 
 def _evaluation_headline(evaluation: Evaluation, what: str) -> str:
     failed = f", and {len(evaluation.failures)} more that failed" if evaluation.failures else ""
+    seen = evaluation.seen_in_training
     lines = [
         f"{evaluation.variant} at threshold {evaluation.threshold:.4g} on {evaluation.rows} {what}{failed}",
         f"Model: {evaluation.model}",
         evaluation.threshold_note,
         f"Known memes made {evaluation.matches} of the decisions." if evaluation.matches else None,
+        f"The model was trained on {seen} of these memes' images, so the figures flatter it." if seen else None,
     ]
     return "\n".join(filter(None, lines))
 
 
+def _traffic_sections(evaluation: Evaluation) -> list[Section]:
+    own, traffic = evaluation.own_share, evaluation.traffic
+    if own is None or traffic is None:
+        return ["Figures for live traffic need both hateful and harmless memes."]
+    header = (
+        "with 95% intervals",
+        f"these memes, {share(own.prevalence)} hateful",
+        f"{'your traffic' if evaluation.prevalence else 'traffic, if'} {share(traffic.prevalence)} hateful",
+    )
+    rows = [(title, _estimate(own, name), _estimate(traffic, name)) for name, title in _TRAFFIC.items()]
+    advice = "Precision and the flag rate depend on the share of hateful uploads. Give your own with --prevalence."
+    return [[header, *rows], *([] if evaluation.prevalence else [advice])]
+
+
 def _threshold_rows(evaluation: Evaluation) -> Table:
-    title = "threshold, without known memes" if evaluation.matches else "threshold"
-    return [(title, "precision", "recall", "false-positive rate", "flag rate")] + [
-        (
-            f"{row.threshold:.4g}" + (" (in use)" if row.threshold == evaluation.threshold else ""),
-            *map(percent, (row.precision, row.recall, row.false_positive_rate, row.flag_rate)),
-        )
-        for row in evaluation.thresholds
+    """Show precision and the flag rate for the stated traffic. Without one, show the memes' own beside those at 1%."""
+
+    def cells(row: ThresholdFigures) -> dict[str, str]:
+        in_use = " (in use)" if row.threshold == evaluation.threshold else ""
+        found = {
+            "threshold, without known memes" if evaluation.matches else "threshold": f"{row.threshold:.4g}{in_use}",
+            "recall": _estimate(row, "recall"),
+            "false-positive rate": percent(row.false_positive_rate),
+        }
+        if not (evaluation.prevalence and row.traffic):
+            found |= {"precision here": percent(row.precision), "flag rate here": percent(row.flag_rate)}
+        if row.traffic:
+            at = f"at {share(row.traffic.prevalence)}"
+            found[f"precision {at}"] = _estimate(row.traffic, "precision")
+            found[f"flag rate {at}"] = percent(row.traffic.flag_rate)
+            found[f"false flags per 1,000 {at}"] = _estimate(row.traffic, "false_flags_per_1000")
+        return found
+
+    rows = list(map(cells, evaluation.thresholds))
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def _describe_benign(benign: Benign) -> str:
+    flagged, refused = benign.flagged, [failure.id for failure in benign.refused]
+    lines = [
+        f"Of {benign.uploads} ordinary uploads, {len(flagged)} are flagged ({percent(len(flagged) / benign.uploads)}, "
+        f"from {percent_range(benign.interval)}) and {len(refused)} are refused with no score."
     ]
+    for kind, ids in (("flagged", flagged), ("refused", refused)):
+        lines += [f"The first that are {kind}: {', '.join(map(printable, ids[:5]))}"] if ids else []
+    return "\n".join(lines)
 
 
 def _describe_drift(drift: Drift) -> str:
@@ -181,8 +244,8 @@ def _describe_drift(drift: Drift) -> str:
         distance = "not measured. It needs a bundle that was exported with memes."
     else:
         distance = f"not measured. It needs at least {MIN_MEMES} memes."
-    rates = f"Flag rate: {percent(drift.flag_rate)}{at_export}\nRefused for unread text: {percent(drift.unread_share)}"
-    return f"Drift: {distance}\n{rates}"
+    flags = f"Flag rate on these memes: {percent(drift.flag_rate)}{at_export}"
+    return f"Drift: {distance}\n{flags}\nRefused for unread text: {percent(drift.unread_share)}"
 
 
 def _survival_sections(survival: Survival) -> list[Section]:
@@ -205,16 +268,12 @@ def _survival_sections(survival: Survival) -> list[Section]:
 
 
 def _breakdown_rows(title: str, parts: Mapping[str, Figures]) -> Table:
-    def cell(figures: Figures, name: str) -> str:
-        interval = f" ({percent_range(figures.intervals[name])})" if name in figures.intervals else ""
-        return percent(getattr(figures, name)) + interval
-
     names = ("accuracy", "weighted_f1" if next(iter(parts.values())).micro_f1 is None else "micro_f1", "auroc")
     return [(title, "memes", *(_METRICS[name] for name in names), "recall", "false-positive rate")] + [
         (
             part,
             str(figures.rows),
-            *(cell(figures, name) for name in names),
+            *(_estimate(figures, name) for name in names),
             percent(figures.confusion.recall if figures.confusion.support else None),
             percent(figures.confusion.false_positive_rate),
         )

@@ -13,8 +13,9 @@ from hcedge_export.model.backbone import BackboneSpec, read_backbone, write_back
 from hcedge_export.model.head import Head, HeadShape
 from hcedge_export.model.reference import Model
 
-# Format 2 added the linear path, views and OCR scripts. Each field's default is what a format 1 folder means.
-FORMAT_VERSION = 2
+# Format 2 added the linear path, views and OCR scripts, and format 3 the prevalence. Each field's default is what an
+# older folder means.
+FORMAT_VERSION = 3
 INDEX = "model.json"
 
 _HEAD = "head.safetensors"

@@ -50,7 +50,7 @@ def read_labelled(
     role: str, manifests: Sequence[Manifest], outputs: Sequence[Output], weight_column: str | None = None
 ) -> Labelled:
     """Read labels and weights without opening any image, so that a bad manifest is refused before the long work."""
-    truth = np.concatenate([full_truth(manifest, outputs) for manifest in manifests])
+    truth = np.concatenate([full_truth(manifest.with_images(), outputs) for manifest in manifests])
     check_classes(role, truth, outputs)
     rows = [(number, meme) for number, manifest in enumerate(manifests) for meme in manifest]
     weights = [_read_weight(manifests[number], meme, weight_column or _WEIGHT_COLUMN) for number, meme in rows]

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
-from hcedge.bundle.settings import LongCaptions, Output, Preprocessing, main_outputs
+from hcedge.arrays import Flags, Floats
+from hcedge.bundle.settings import LongCaptions, Preprocessing, main_outputs, with_prevalence
 from hcedge.evaluation.accuracy import Evaluation, summarise
 from hcedge.evaluation.figures import LabelledScores
-from hcedge.evaluation.thresholds import OperatingPoint, UnreachableTargetError
+from hcedge.evaluation.thresholds import Choice, OperatingPoint, describe_useless
+from hcedge.evaluation.traffic import check_prevalence
 from hcedge.host.progress import log
 from hcedge.host.staging import staged_folder
 from hcedge.inference.decisions import identity, with_threshold
@@ -24,7 +27,7 @@ from hcedge.manifests.targets import discover_outputs
 from hcedge_export.errors import ModelError
 from hcedge_export.model import folder
 from hcedge_export.model.backbone import DEFAULT_BACKBONE, Backbone, load_backbone
-from hcedge_export.model.head import Fusion, Head, HeadShape
+from hcedge_export.model.head import Fusion, HeadShape
 from hcedge_export.model.reference import Model, default_preprocessing
 from hcedge_export.ocr import find_scripts
 from hcedge_export.threads import limited_threads
@@ -34,6 +37,7 @@ from hcedge_export.training.labels import read_labelled
 from hcedge_export.training.rows import Rows
 
 _DIM, _CROSS_DIM = 1024, 32
+_RARE_SHARE = 0.2
 _REFERENCE = "pytorch-reference"
 # Training holds seven floats for each weight: itself, its gradient, AdamW's two moments, its average and two copies.
 _BYTES_PER_WEIGHT = 28
@@ -44,14 +48,14 @@ class Training:
     model: Path
     rows: int
     validation: Evaluation
-    """The epoch, the calibration and the threshold were chosen on these memes, so the figures flatter a little."""
+    """The epoch, the blend and the threshold were chosen on these memes, so the figures flatter a little."""
     leaks: dict[str, int]
     """How many validation memes share their image, their caption, or both with a training meme."""
     failures: list[Failure]
     corrections: int = 0
     """How many memes got another label from a later manifest."""
     missed_target: str | None = None
-    """If the threshold's target was out of reach, what is reachable. The model then has the nearest threshold."""
+    """Why the given threshold disappoints, if it does. For a missed target, the model has the nearest threshold."""
 
 
 def train(
@@ -67,6 +71,7 @@ def train(
     layers: int = 1,
     recipe: Recipe = "default",
     threshold: float | str | None = None,
+    prevalence: float | None = None,
     weight_column: str | None = None,
     keep_split: str | os.PathLike[str] | None = None,
     seed: int = 0,
@@ -85,14 +90,15 @@ def train(
         memes: One or more labelled manifests. A later one's label replaces an earlier one's for the same meme.
             Labels that are lists of names make a multi-label model.
         output: The model folder to write.
-        val: Memes for choosing the epoch, the calibration and the threshold. By default, a fifth of `memes`.
+        val: Memes for choosing the epoch, the blend and the threshold. By default, a fifth of `memes`.
         backbone: An open_clip name, or a folder with `open_clip_config.json` and weights.
         pretrained: An open_clip tag or a weights file. By default, OpenAI's weights or the backbone's only tag.
         dim: The width of the projections and pre-output layers. By default 1024, and 32 for the cross fusions.
         layers: The number of pre-output layers.
         recipe: "paper" is the published one. It has no linear path, calibration, views or caption windows.
-        threshold: A number, "f1", "precision=X", "recall=X", "fpr=X" or "flag_rate=X". By default 0.5, or "f1" for a
-            calibrated multi-label model.
+        threshold: A number, "f1", "precision=X", "recall=X", "fpr=X" or "flag_rate=X". By default 0.5, or the best F1
+            for a rare class or several labels.
+        prevalence: The share of hateful uploads in your traffic, which a precision or a flag rate refers to.
         weight_column: The column that says how much each row counts. By default, `weight` if there is one.
         keep_split: A model whose memes keep their side of the split. By default, the one that `output` replaces.
         find_views: Whether to trim margins and look for the picture in a screenshot. By default, as the recipe says.
@@ -106,7 +112,8 @@ def train(
     sources = [memes] if isinstance(memes, str | os.PathLike | Manifest) else memes
     manifests = [as_manifest(source) for source in sources]
     outputs = discover_outputs(manifests)
-    point = operating_point(threshold, outputs, recipe)
+    check_prevalence(prevalence)
+    point = None if threshold is None else OperatingPoint.parse(threshold, prevalence)
     given = (
         read_labelled("training", manifests, outputs, weight_column),
         None if val is None else read_labelled("validation", [as_manifest(val)], outputs),
@@ -126,19 +133,24 @@ def train(
         preprocessor = Preprocessor(settings, towers.tokenizer, limits or Limits(), threads, ocr_scripts=scripts)
         data = load_dataset(*given, outputs, sides, towers, preprocessor, cache)
         leaks = report_leaks(data)
-        validation = data.rows(held_out=True)
-        head = fit_head(shape, data.rows(held_out=False), validation, seed, recipe)
-        scored, missed_target = _settle_threshold(head, validation, outputs, point)
-        outputs = with_threshold(outputs, scored.outputs[0].threshold)
+        training, validation = data.rows(held_out=False), data.rows(held_out=True)
+        head = fit_head(shape, training, validation, seed, recipe)
+        truth, scores = validation.main_truth, validation.main_scores(head)
+        usual = default_threshold(training, validation, scores, recipe)
+        threshold, missed_target = _settle_threshold(point, usual, truth, scores)
+        outputs = with_prevalence(with_threshold(outputs, threshold), prevalence)
         model = Model(towers, head, settings, outputs, tuple(notes), ocr_scripts=script_names)
         folder.write_model(_with_provenance(model, data, recipe, missed_target), stage)
         if val is None:
             keys = (content.key for content in data.contents)
             folder.write_split(sides | dict(zip(keys, data.held_out.tolist(), strict=True)), stage)
+    scored = LabelledScores.of(main_outputs(outputs), truth, scores)
     return Training(
         model=Path(output),
         rows=int((~data.held_out).sum()),
-        validation=summarise(_REFERENCE, identity(model.fingerprint, _REFERENCE, outputs, settings), scored, []),
+        validation=summarise(
+            _REFERENCE, identity(model.fingerprint, _REFERENCE, outputs, settings), scored, prevalence
+        ),
         leaks=leaks,
         failures=data.failures,
         corrections=data.corrections,
@@ -155,17 +167,19 @@ def recipe_preprocessing(
     return default_preprocessing(backbone, long_captions, not published if find_views is None else find_views)
 
 
-def operating_point(threshold: float | str | None, outputs: Sequence[Output], recipe: Recipe) -> OperatingPoint:
-    """A multi-label model defaults to the best F1, because a rare label's calibrated score seldom reaches 0.5."""
-    usual = "f1" if recipe == "default" and len(main_outputs(outputs)) > 1 else 0.5
-    return OperatingPoint.parse(usual if threshold is None else threshold)
+def default_threshold(training: Rows, validation: Rows, scores: Floats, recipe: Recipe) -> float:
+    """Return 0.5, unless a class is so rare that its calibrated scores seldom reach that.
 
-
-def score_rows(head: Head, rows: Rows, outputs: Sequence[Output], point: OperatingPoint) -> LabelledScores:
-    """Return the main outputs' scores as a classifier would give them, with the threshold that `point` chooses."""
-    truth = rows.truth[:, : rows.main].bool().numpy()
-    scores = rows.served_logits(head)[:, : rows.main].sigmoid().numpy()
-    return LabelledScores.of(with_threshold(main_outputs(outputs), point.choose(truth, scores)), truth, scores)
+    A multi-label model gets the best F1 on its validation memes. A single rare class has too few of those, so it gets
+    the best F1 that the scores themselves promise, as a score is the chance that its meme is hateful.
+    """
+    if recipe == "default" and validation.main > 1:
+        return OperatingPoint("f1").meet(validation.main_truth, scores).threshold
+    if recipe == "paper" or training.weights @ training.truth[:, 0] >= _RARE_SHARE * len(training.truth):
+        return 0.5
+    ranked = np.sort(scores[:, 0])[::-1]
+    best = np.argmax(ranked.cumsum() / (np.arange(len(ranked)) + 1 + ranked.sum()))
+    return float(ranked[best : best + 2].mean())
 
 
 def head_shape(
@@ -191,16 +205,14 @@ def head_shape(
     return shape
 
 
-def _settle_threshold(
-    head: Head, validation: Rows, outputs: Sequence[Output], point: OperatingPoint
-) -> tuple[LabelledScores, str | None]:
-    """Fall back to the nearest threshold if the target is out of reach, because the fitted head is still good."""
-    try:
-        return score_rows(head, validation, outputs, point), None
-    except UnreachableTargetError as error:
-        message = f"On the validation memes, {error}. The model is kept, with that threshold."
-        log.warning("%s", message)
-        return score_rows(head, validation, outputs, OperatingPoint("fixed", error.nearest)), message
+def _settle_threshold(point: OperatingPoint | None, usual: float, truth: Flags, scores: Floats) -> Choice:
+    """Keep the model even if its threshold disappoints, because the fitted head is still good."""
+    threshold, miss = point.meet(truth, scores) if point else Choice(usual)
+    if not (problem := miss or describe_useless(truth, scores, threshold)):
+        return Choice(threshold)
+    message = f"On the validation memes, {problem}. The model is kept, with the threshold {threshold:g}."
+    log.warning("%s", message)
+    return Choice(threshold, message if point else None)
 
 
 def _with_provenance(model: Model, data: Dataset, recipe: Recipe, missed_target: str | None) -> Model:

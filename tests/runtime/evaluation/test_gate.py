@@ -3,6 +3,7 @@ import pytest
 
 from hcedge.bundle.settings import Output
 from hcedge.evaluation.gate import TOLERANCES, judge
+from hcedge.reports.tables import measure_rows
 
 
 def scores(rows=400, flagged=0.4):
@@ -38,6 +39,9 @@ def test_decisions_fail_only_when_the_whole_interval_is_past_the_limit():
     close = verdict(scores(), flipped(scores(), 10))
     assert close.measures["same_decision"].value == 0.975
     assert close.status == "passed"
+    verdicts = {row[0]: row[-1] for row in measure_rows(close)}
+    assert verdicts["same decision"] == "past the limit, but not conclusively"
+    assert verdicts["mean score difference"] == "ok"
     assert verdict(scores(), flipped(scores(), 20)).misses == ("same_decision", "same_when_flagged")
 
 

@@ -10,7 +10,7 @@ from hcedge.bundle.settings import HATEFUL, Output
 from hcedge.evaluation.figures import LabelledScores, differences, figures
 from hcedge.evaluation.intervals import quantile_interval, wilson
 from hcedge.evaluation.metrics import classes, summary
-from hcedge.evaluation.thresholds import OperatingPoint, UnreachableTargetError
+from hcedge.evaluation.thresholds import OperatingPoint
 from hcedge.reports.tables import percent_range
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn's, about absent classes
@@ -47,7 +47,8 @@ def test_metrics_equal_scikit_learns(table):
 @given(tables(1), st.sampled_from(["f1", "precision=0.7", "fpr=0.25", "fpr=0"]))
 def test_no_threshold_beats_the_chosen_operating_point(table, text):
     truth, scores = table[0][:, 0], table[1][:, 0]
-    point = OperatingPoint.parse(text)
+    assume(0 < truth.mean() < 1)
+    point = OperatingPoint.parse(text, truth.mean())
 
     def merit(threshold):
         flagged = scores >= threshold
@@ -60,12 +61,9 @@ def test_no_threshold_beats_the_chosen_operating_point(table, text):
         )
         return metrics.recall_score(truth, flagged) * met
 
-    best = max(map(merit, set(scores))) if 0 < truth.mean() < 1 else 0
-    if best:
-        assert merit(point.choose(*table)) == pytest.approx(best)
-    else:
-        with pytest.raises(HcedgeError):
-            point.choose(*table)
+    best, choice = max(map(merit, set(scores))), point.meet(*table)
+    assert merit(choice.threshold) == pytest.approx(best)
+    assert best or choice.miss
 
 
 @given(tables(1), st.sampled_from([0, 0.3, 0.9, 1]))
@@ -73,16 +71,15 @@ def test_a_recall_target_is_met_with_the_fewest_flags(table, target):
     truth, scores = table[0][:, 0], table[1][:, 0]
     assume(0 < truth.mean() < 1)
     enough = [level for level in set(scores) if metrics.recall_score(truth, scores >= level) >= target]
-    assert np.array_equal(scores >= OperatingPoint("recall", target).choose(*table), scores >= max(enough))
+    assert np.array_equal(scores >= OperatingPoint("recall", target).meet(*table).threshold, scores >= max(enough))
 
 
 @given(st.sampled_from([1, 3]).flatmap(tables), st.sampled_from([0.1, 0.5, 1]))
 def test_a_flag_rate_target_counts_memes_and_needs_no_labels(table, target):
-    point, highest = OperatingPoint.parse(f"flag_rate={target}"), table[1].max(axis=1)
+    point, highest = OperatingPoint.parse(f"flag_rate={target}", 0.01), table[1].max(axis=1)
     within = [rate for level in set(highest) if (rate := np.mean(highest >= level)) <= target]
     assume(within)
-    assert not point.needs_labels
-    assert np.mean(highest >= point.choose(np.zeros((0, 1), bool), table[1])) == max(within)
+    assert np.mean(highest >= point.meet(None, table[1]).threshold) == max(within)
 
 
 @pytest.mark.parametrize(
@@ -95,9 +92,8 @@ def test_a_flag_rate_target_counts_memes_and_needs_no_labels(table, target):
 )
 def test_an_unreachable_target_says_what_is_reachable(text, flags, reachable):
     truth, scores = np.array([0, 1, 1, 0, 0, 1], bool)[:, None], np.linspace(0.9, 0.1, 6)[:, None]
-    with pytest.raises(UnreachableTargetError, match=reachable) as caught:
-        OperatingPoint.parse(text).choose(truth, scores)
-    assert np.sum(scores >= caught.value.nearest) == flags
+    choice = OperatingPoint.parse(text, 0.5).meet(truth.repeat(50, axis=0), scores.repeat(50, axis=0))
+    assert (reachable in choice.miss, np.sum(scores >= choice.threshold)) == (True, flags)
 
 
 @pytest.mark.parametrize(("memes", "labels"), [(5, 1), (5, 3), (3000, 1)])

@@ -136,6 +136,12 @@ def test_columns_can_be_named_and_must_then_exist(tmp_path):
         len(manifest_of(tmp_path, text, image="picture", caption="wrods"))
 
 
+@pytest.mark.parametrize("words", ["Time for some tea", "下午三点喝茶时间"])
+def test_an_unused_column_of_sentences_is_named(tmp_path, caplog, words):
+    len(manifest_of(tmp_path, f"img,source,ocr,label\nmy new meme.png,a forum,{words},not at all\n"))
+    assert "sentences in 'ocr'. " in caplog.text
+
+
 def test_labels_are_never_guessed(tmp_path):
     def truth(*labels, **columns):
         return manifest_of(tmp_path, "img,label\n" + "".join(f"a,{x}\n" for x in labels), **columns).truth().tolist()

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegressionCV
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 from hcedge.inference.towers import Features
 from hcedge_export import ModelError
@@ -12,6 +14,7 @@ from hcedge_export.training.blending import add_linear_path
 from hcedge_export.training.fitting import _loss, fit_head
 from hcedge_export.training.linear import fit_regression
 from hcedge_export.training.rows import Rows
+from hcedge_export.training.train import default_threshold
 
 WIDTH = 32
 SHAPE = HeadShape("align", (WIDTH, 8), (WIDTH, 8), (8,))
@@ -37,6 +40,31 @@ def test_with_few_memes_a_useless_fusion_gives_way_to_the_regression():
     peer = LogisticRegressionCV(scoring="neg_log_loss").fit((x - x.mean(axis=0)) / x.std(axis=0), y[:, 0])
     expected = roc_auc_score(test_y, peer.decision_function((test_x - x.mean(axis=0)) / x.std(axis=0)))
     assert roc_auc_score(test_y, rows(test_x, test_y).served_logits(head)) > expected - 0.01 > 0.75
+
+
+def echoing(count, seed, rate=0.5):
+    """Rows whose picture and caption each tell the label through noise. The empty caption is far from any other."""
+    rng = np.random.default_rng(seed)
+    truth = (rng.random((count, 1)) < rate).astype(np.float32)
+    features = (rng.normal(size=(count, 2 * WIDTH)) + 0.25 * truth).astype(np.float32)
+    return replace(rows(features, truth), no_caption=torch.full([WIDTH], -1.0))
+
+
+def test_scores_are_calibrated_with_the_empty_caption_and_despite_skewed_validation_memes():
+    head, unseen = fit_head(SHAPE, echoing(2000, 0), echoing(200, 1, rate=0.15), seed=0), echoing(5000, 2)
+    for form in (unseen, unseen.without_captions()):
+        scores, truth = form.main_scores(head)[:, 0], form.main_truth[:, 0]
+        assert roc_auc_score(truth, scores) > 0.8
+        for fifth in np.split(scores.argsort(), 5):
+            assert scores[fifth].mean() == pytest.approx(truth[fifth].mean(), abs=0.07)
+
+
+def test_the_default_threshold_suits_a_rare_class():
+    training, validation, unseen = (echoing(count, count, rate=0.02) for count in (1000, 250, 5000))
+    head = fit_head(SHAPE, training, validation, seed=0)
+    threshold = default_threshold(training, validation, validation.main_scores(head), "default")
+    ours, even = (f1_score(unseen.main_truth, unseen.main_scores(head) >= level) for level in (threshold, 0.5))
+    assert ours > max(0.15, even + 0.1)
 
 
 def test_a_rare_label_borrows_from_related_ones():

@@ -11,7 +11,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_info
 
-from hcedge import Classifier, Manifest, ManifestError, evaluate
+from hcedge import Classifier, HcedgeError, Manifest, ManifestError, evaluate
 from hcedge.host.machine import usable_cores
 from hcedge.inference.towers import Features
 from hcedge.inputs import ocr
@@ -167,7 +167,13 @@ def test_an_unreachable_target_keeps_the_model_with_the_nearest_threshold(tiny, 
     contradictory = write_manifest(
         [*memes[:10], *(replace(meme, label=1 - meme.label) for meme in memes[:10])], "v.jsonl"
     )
-    options = {"backbone": str(tiny / "clip"), "dim": 4, "recipe": "paper", "threshold": "precision=0.9"}
+    options = {
+        "backbone": str(tiny / "clip"),
+        "dim": 4,
+        "recipe": "paper",
+        "threshold": "precision=0.6",
+        "prevalence": 0.5,
+    }
     result = train(write_manifest(memes), tmp_path / "model", val=contradictory, **options)
     assert "precision of 0.5" in result.missed_target
     reference = load_model(tmp_path / "model").reference()
@@ -190,13 +196,41 @@ def test_threads_limit_every_library_while_training_runs(tiny, manifest, tmp_pat
     assert (caught.value.args[0], torch.get_num_threads()) == ({1}, before)
 
 
-def test_an_operating_point_is_met_on_validation_and_reaches_the_bundle(tiny, training_manifest, manifest, tmp_path):
-    options = {"backbone": str(tiny / "clip"), "dim": 32, "threshold": "precision=0.95"}
+def test_an_operating_point_is_met_on_validation_and_reaches_the_bundle(
+    tiny, training_manifest, manifest, write_manifest, tmp_path
+):
+    options = {"backbone": str(tiny / "clip"), "dim": 32, "threshold": "precision=0.95", "prevalence": 0.5}
     threshold = train(training_manifest, tmp_path / "model", val=manifest, **options).validation.threshold
     export(tmp_path / "model", tmp_path / "bundle", precisions=["fp32"])
     report = evaluate(Classifier(tmp_path / "bundle"), manifest)
     assert report.threshold == threshold != 0.5
-    assert report.classes[1].precision >= 0.95
+    assert (report.prevalence, report.traffic.precision >= 0.95, report.seen_in_training) == (0.5, True, 0)
+    for predictor in (Classifier(tmp_path / "bundle"), load_model(tmp_path / "model").reference()):
+        assert evaluate(predictor, write_manifest(list(Manifest(training_manifest))[:8])).seen_in_training == 8
+
+
+def test_export_meets_a_target_at_the_prevalence_and_refuses_it_without(cli, tiny, manifest, tmp_path):
+    command = ("export", tiny / "model", "-o", tmp_path / "b", "--check", manifest.path, "--precision", "fp32")
+    assert "--prevalence" in cli(*command, "--threshold", "flag_rate=0.1", status=2).stderr
+    assert "needs 300" in cli(*command, "--threshold", "fpr=0.01", status=2).stderr
+    cli(*command, "--threshold", "flag_rate=0.1", "--prevalence", 0.2, "--no-ocr", "--target", "cpu")
+    traffic = evaluate(Classifier(tmp_path / "b"), manifest).traffic
+    assert (traffic.prevalence, 0.08 < traffic.flag_rate < 0.1001) == (0.2, True)
+
+
+def test_train_tells_of_a_threshold_that_flags_nothing_and_export_takes_it(tiny, manifest, tmp_path, caplog):
+    result = train(manifest, tmp_path / "model", backbone=str(tiny / "clip"), dim=4, recipe="paper", threshold=0.999)
+    assert "flags 0.0%" in result.missed_target
+    export(tmp_path / "model", tmp_path / "bundle", check=manifest, precisions=["fp32"], targets=["cpu"], ocr=False)
+    assert caplog.text.count("flags 0.0%") == 2
+
+
+def test_wrong_calls_are_refused_before_the_backbone_loads(manifest, memes, write_manifest, tmp_path):
+    with pytest.raises(HcedgeError, match="--prevalence"):
+        train(manifest, tmp_path / "model", backbone="never loaded", threshold="precision=0.9")
+    moved = write_manifest([replace(meme, image=meme.image.name) for meme in memes])
+    with pytest.raises(ManifestError, match="--image-root"):
+        train(moved, tmp_path / "model", backbone="never loaded")
 
 
 def test_multi_label_from_training_to_parity(cli, tiny, training_manifest, write_manifest, tmp_path):
