@@ -52,7 +52,7 @@ def full_truth(manifest: Manifest, outputs: Sequence[Output]) -> Floats:
     auxiliary = [output.name for output in outputs if output.auxiliary]
     known = [_auxiliary_labels(manifest, meme, auxiliary) for meme in manifest]
     details = [[labels.get(name, np.nan) for name in auxiliary] for labels in known]
-    return np.hstack([main_truth(manifest, outputs), details], dtype=np.float32)
+    return np.hstack([main_truth(manifest, outputs), details]).astype(np.float32)
 
 
 def _auxiliary_labels(manifest: Manifest, meme: Meme, others: Sequence[str] = ()) -> dict[str, bool]:
