@@ -8,18 +8,15 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-
 from hcedge.bundle.files import INDEX
 from hcedge.bundle.parity import Tolerances
-from hcedge.bundle.settings import LongCaptions, main_outputs
-from hcedge.errors import ManifestError, install_command
+from hcedge.bundle.settings import LongCaptions
+from hcedge.errors import install_command
 from hcedge.evaluation.gate import MIN_INT8_ROWS, TOLERANCES, describe_misses
-from hcedge.evaluation.thresholds import OperatingPoint
 from hcedge.host.progress import log
 from hcedge.host.staging import staged_folder
 from hcedge.inference.predictor import Predictor
-from hcedge.inference.score_table import Failure, ScoreTable, score_memes
+from hcedge.inference.score_table import Failure, score_memes
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import ScriptModel
 from hcedge.manifests import Memes, as_manifest
@@ -29,6 +26,7 @@ from hcedge_export.bundling.reading import OcrGate
 from hcedge_export.bundling.reuse import Reusable
 from hcedge_export.bundling.selection import MIN_CALIBRATION_ROWS, Selection, load_sample, select_memes
 from hcedge_export.bundling.specs import VariantSpec, choose_specs
+from hcedge_export.bundling.thresholds import ThresholdPlan
 from hcedge_export.bundling.variants import attempt_all
 from hcedge_export.drawing import reference_probes
 from hcedge_export.errors import ExportError, GateError
@@ -37,8 +35,6 @@ from hcedge_export.model.reference import Model
 from hcedge_export.model.upstream import Assumptions
 from hcedge_export.ocr import OcrExport, find_scripts, ocr_available
 from hcedge_export.threads import limited_threads
-
-_NEXT_TO_NONE = 0.02  # A model that gives one answer to under this share of the memes that deserve it is broken.
 
 
 @dataclass(frozen=True)
@@ -59,6 +55,7 @@ def export(
     check: Memes | None = None,
     reuse: str | os.PathLike[str] | None = None,
     threshold: float | str | None = None,
+    prevalence: float | None = None,
     targets: Collection[str] = (),
     precisions: Collection[str] = (),
     tolerances: Mapping[str, Tolerances] | None = None,
@@ -83,6 +80,7 @@ def export(
         reuse: An earlier bundle of the same backbone, whose towers are tried first. It needs `check`.
         threshold: A number, or a target such as "f1", "precision=X", "recall=X", "fpr=X" or "flag_rate=X", for which
             the threshold is chosen on the gate's memes. By default, the model's own.
+        prevalence: The share of hateful uploads, which a precision or a flag rate refers to. By default, the model's.
         targets: Only these targets.
         precisions: Only these precisions.
         tolerances: By precision, limits that replace the gate's own.
@@ -97,10 +95,9 @@ def export(
     if reuse and check is None:
         raise ExportError("--reuse needs --check, with memes that the earlier bundle was not calibrated on")
     specs = choose_specs(targets, precisions, has_data=data is not None or reuse is not None)
-    point = None if threshold is None else OperatingPoint.parse(threshold)
     with_ocr, scripts = _wants_ocr(ocr, ocr_scripts), find_scripts(ocr_scripts)
     with_openvino = _wants_openvino(openvino)
-    data, check = (None if memes is None else as_manifest(memes) for memes in (data, check))
+    data, check = (None if memes is None else as_manifest(memes).with_images() for memes in (data, check))
     tolerances = {**TOLERANCES, **(tolerances or {})}
     with (
         limited_threads(threads),
@@ -111,10 +108,10 @@ def export(
         reusable = Reusable.read(Path(reuse), model) if reuse else Reusable(stage, {})
         selection = select_memes(data, check, model, model.preprocessor(limits), Path(scratch))
         specs, problems = _drop_unprovable(specs, selection, reusable, insisted="int8" in precisions)
-        _check_labels(point, selection)
+        plan = ThresholdPlan.check(model, selection, threshold, prevalence)
         reference = _open_reference(model, limits, scripts)
         expected = score_memes(reference, selection.check, len(selection.check), keep_features=True)
-        model = _settle_threshold(model, selection, expected, point)
+        model = plan.settle(expected)
         reference.outputs = model.outputs
         images = [meme.image for meme in selection.calibration]
         reader = OcrExport(reference.preprocessor.ocr_scripts, images, threads)
@@ -190,35 +187,6 @@ def _drop_unprovable(
     if not insisted:
         log.log(logging.INFO if selection.checked_on == "generated probes" else logging.WARNING, reason)
     return kept, [reason] if insisted else []
-
-
-def _check_labels(point: OperatingPoint | None, selection: Selection) -> None:
-    if point and point.needs_labels and selection.truth is None:
-        raise ExportError(f"a threshold by {point.kind} is chosen on labelled memes: give them with --check")
-
-
-def _settle_threshold(model: Model, selection: Selection, expected: ScoreTable, point: OperatingPoint | None) -> Model:
-    """Choose the threshold if asked to, and otherwise refuse one at which the model always gives the same answer.
-
-    A head that was picked by AUROC alone can rank well and yet flag nothing, and its variants would all agree with it.
-    """
-    if not expected.scored.any():
-        raise ManifestError(f"no meme for the gate could be scored. The first: {expected.errors[0]}")
-    scores = expected.scores[expected.scored, : len(main_outputs(model.outputs))]
-    truth = np.zeros((0, 1), bool) if selection.truth is None else selection.truth[expected.scored]
-    threshold = point.choose(truth, scores) if point else model.outputs[0].threshold
-    flagged = scores >= threshold
-    rate = np.any(flagged, axis=1).mean()
-    summary = f"at threshold {threshold:g} the model flags {rate:.1%} of {len(scores)} {selection.checked_on}"
-    log.info("Flag rate: %s", summary)
-    if point:
-        return model.adjusted(threshold)
-    if flagged.sum() < _NEXT_TO_NONE * truth.sum() or np.sum(~flagged) < _NEXT_TO_NONE * np.sum(~truth):
-        raise ExportError(
-            f"{summary}, though {np.any(truth, axis=1).mean():.1%} are labelled hateful. Its scores run from "
-            f"{scores.min():.4g} to {scores.max():.4g}. Give a --threshold: a number, f1, precision=X or fpr=X"
-        )
-    return model
 
 
 def _way_forward(attempt: Attempt) -> str:
