@@ -10,10 +10,12 @@ shows. Everything else here takes the last ones.
 import io
 import random
 import shelve
+import sqlite3
 import statistics
 import tempfile
 import time
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,8 +28,11 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from hcedge import Classifier, Manifest
 from hcedge.evaluation.drift import DRIFT_LIMIT, DriftMonitor
 from hcedge.evaluation.edits import EDITS
-from hcedge.inference.known import Event, KnownMemes, decide, forget
+from hcedge.inference.known import KnownMemes, decide, forget
+from hcedge.inference.known.codes import code
+from hcedge.inference.known.evidence import project
 from hcedge.inference.known.record import transaction
+from hcedge.inference.known.words import Caption
 from hcedge.inputs import images
 from hcedge.reports.tables import aligned
 
@@ -203,22 +208,42 @@ def allowed(bench, count):
     click.echo(aligned([(f"of {len(memes)}", *kept), ("still allowed", *map(str, kept.values()))]))
 
 
+def fill(bench, file, memes, entries):
+    """Remember the memes, and then pair their pictures and captions at random. Plain SQL does that in a minute."""
+    queries = [bench.as_if_read(meme) for meme in memes]
+    bench.open(file).remember([decide(query, 1) for query in queries])
+    with transaction(file) as record:
+        common, nothing = record.space().common, Caption("", read=True)
+    pictures = [project(query.features[:1], nothing, common) for query in queries]
+    captions, rng = [query.caption.projections() for query in queries], random.Random(0)
+    with closing(sqlite3.connect(file)) as database:
+        database.execute("PRAGMA journal_mode = OFF")
+        database.execute("CREATE TEMP TABLE pairs (new, picture, words, code)")
+        for new in range(len(memes) + 1, entries + 1):
+            picture, words = rng.randrange(len(memes)), rng.randrange(len(memes))
+            row = (new, picture + 1, words + 1, code(pictures[picture] + captions[words]))
+            database.execute("INSERT INTO pairs VALUES (?, ?, ?, ?)", row)
+        database.executescript("""
+            INSERT INTO history (number, action, id, file_hash, lettering, meme, time, uid)
+                SELECT new, action, printf('%09d', new), printf('%064d', new), lettering, new, time, printf('%9d', new)
+                FROM pairs CROSS JOIN history ON number = words;
+            INSERT INTO evidence SELECT new, features, outline_code, outlines, needs_caption, seal, sketch
+                FROM pairs CROSS JOIN evidence ON number = picture;
+            INSERT INTO hashes SELECT 0, new, code FROM pairs;
+            INSERT INTO hashes SELECT 1, new, outline_code FROM pairs CROSS JOIN evidence ON number = picture;
+            PRAGMA journal_mode = WAL;
+        """)
+
+
 @main.command()
 @click.argument("file", type=Path)
 @click.option("--entries", default=1_000_000, show_default=True)
 @click.pass_obj
 def scale(bench, file, entries):
     """Time opening and lookups. A missing FILE is filled with random pairs of M3's pictures and captions."""
-    remembered, unrelated = bench.memes("m3/train"), bench.memes("m3/test")
+    remembered, unrelated = bench.memes("m3/train")[:1000], bench.memes("m3/train")[1000:]
     if not file.exists():
-        bench.open(file).remember([])
-        bank, rng = [decide(bench.as_if_read(meme), 1) for meme in remembered], random.Random(0)
-        with transaction(file, write=True) as record:
-            common = record.space().common
-            for number in range(entries):
-                name, words = f"{number:032}", rng.choice(bank)[0].lettering
-                event = Event(0, "blocked", name[-9:], file_hash=2 * name, lettering=words, meme=name, uid=name)
-                record.add(event, rng.choice(bank)[1], common)
+        fill(bench, file, remembered, entries)
     start = time.perf_counter()
     known = bench.open(file)
     opening = time.perf_counter() - start

@@ -88,6 +88,6 @@ def _agree(known: Caption, caption: Caption) -> bool:
 def _sketch(pixels: Pixels) -> Floats:
     """A few random projections of each region of each picture, as [pictures, regions, projections]."""
     small = [Image.fromarray(picture).resize((_REGIONS * _CELLS,) * 2, Image.Resampling.BOX) for picture in pixels]
-    grid = np.array(small, np.float32).reshape(len(pixels), _REGIONS, _CELLS, _REGIONS, _CELLS, 3)
+    grid = np.array(list(map(np.asarray, small)), np.float32).reshape(-1, _REGIONS, _CELLS, _REGIONS, _CELLS, 3)
     values = grid.swapaxes(2, 3).reshape(len(pixels), _REGIONS**2, -1)
     return np.asarray(values @ random_signs(values.shape[2], _PROJECTIONS) / values.shape[2] ** 0.5)

@@ -44,8 +44,11 @@ def applies(event: Event, evidence: Evidence, query: Query, cosines: Floats, *, 
     kept = known.share_in(query.caption) if known.letters else 0
     if evidence.outlines is None or not (is_likely or kept >= _MOST_WORDS):
         return False
-    overlays = []
-    for scene, row in zip(outline.unpack(evidence.outlines), cosines, strict=True):
+    scenes, overlays = outline.unpack(evidence.outlines), []
+    has_other_words = query.is_read and known.letters and max(kept, query.caption.share_in(known)) < _SOME_WORDS
+    if has_other_words and not any(picture.is_turned(scenes[0]) for picture in query.pictures()):
+        return False
+    for scene, row in zip(scenes, cosines, strict=True):
         # One scene proves nothing, since unrelated clips share openings and end cards. So each one must be there.
         if (overlay := _find(scene, query, row, thorough=kept >= _ALL_WORDS)) is None:
             return False
@@ -72,7 +75,7 @@ def _has_same_lettering(event: Event, query: Query, overlays: list[outline.Overl
         return False
     if is_identical and any(overlay.turned for overlay in overlays):
         return True  # OCR makes nonsense of mirrored lettering.
-    if not query.is_read and event.caption and _says_the_same(event.words(read=False), query.caption):
+    if not query.is_read and (given := event.words(read=False)).letters and _says_the_same(given, query.caption):
         return True
     known, lettering = event.words(read=True), query.lettering()
     if lettering is None or event.lettering is None:

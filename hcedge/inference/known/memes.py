@@ -46,7 +46,7 @@ _NEAREST = 16
 _DUPLICATE = 0.83  # The latest entries with this cosine are compared too, because the latest decides.
 # Without words in its favour, an entry is laid over the upload only if it is among the very nearest in one respect.
 _LIKELY = 2
-_LIKELY_OUTLINE, _LIKELY_FEATURES = 0.65, 0.55
+_LIKELY_OUTLINE, _LIKELY_FEATURES = 0.65, 0.65
 
 
 @dataclass(frozen=True)
@@ -201,9 +201,9 @@ def decide(
 ) -> Entry:
     """Turn a moderator's decision about a meme into an entry, without recording it yet."""
     if label not in (ALLOWED, BLOCKED):
-        raise InputError(f"a label is 1 to block a meme or 0 to allow it, not {label!r}")
+        raise InputError(f"a label is 1 to block a meme or 0 to allow it, not {label!r}", code="wrong_call")
     if id is not None and not 0 < len(storable(id)) <= MAX_ID_CHARACTERS:
-        raise InputError(f"an id has from 1 to {MAX_ID_CHARACTERS} characters")
+        raise InputError(f"an id has from 1 to {MAX_ID_CHARACTERS} characters", code="wrong_call")
     _check_notes(moderator=moderator, reason=reason, source=source)
     caption, lettering = None if query.is_read else query.caption.text, query.lettering()
     image = query.file_hash() or hashlib.sha256(query.meme.pixels.tobytes()).hexdigest()
@@ -289,4 +289,4 @@ def _similarity(cosines: Floats) -> float:
 def _check_notes(**notes: str | None) -> None:
     for name, text in notes.items():
         if text is not None and not (isinstance(text, str) and len(text) <= MAX_NOTE_CHARACTERS):
-            raise InputError(f"a {name} is a text of at most {MAX_NOTE_CHARACTERS} characters")
+            raise InputError(f"a {name} is a text of at most {MAX_NOTE_CHARACTERS} characters", code="wrong_call")

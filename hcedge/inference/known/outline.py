@@ -85,6 +85,7 @@ class Picture:
         self._image = Image.fromarray(pixels)
         self._grey = self._image.convert("L")
         self._small = np.asarray(self._grey.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), np.float32)
+        self._turns: Floats | None = None
 
     def outline(self) -> Outline:
         return Outline(np.sign(np.trunc(_contrast(self._small))), self._chroma())
@@ -96,14 +97,18 @@ class Picture:
         upper = np.concatenate([part[~np.tri(len(part), dtype=bool)] - part.mean() for part in parts])
         return unit_length(upper @ random_signs(len(upper), CODE_BITS))
 
+    def is_turned(self, known: Outline) -> bool:
+        """Whether the known picture fits best when turned or mirrored. This is much quicker than `overlay`."""
+        correlations = self._correlations(known)
+        return bool(correlations.argmax() and correlations.max() > _UNRELATED)
+
     def overlay(self, known: Outline, *, thorough: bool = False) -> Overlay | None:
         """Find the orientation and the crop that fit best. The result is None if the pictures have little in common.
 
         Crops are searched for in the likeliest orientation, or in all eight if `thorough` and that one fails.
         """
-        edges = (_contrast(self._small) / 2).clip(-1, 1)
-        correlations = [_correlation(_turn(known.edges, turn), edges) for turn in range(8)]
-        turn = int(np.argmax(correlations)) if max(correlations) > _UNRELATED else 0
+        edges, correlations = self._soft_edges(), self._correlations(known)
+        turn = int(correlations.argmax()) if self.is_turned(known) else 0
         spans = np.repeat(_WHOLE, 2, axis=0)
         if correlations[turn] < _ALIGNED:
             spans, correlation = _search(_turn(known.edges, turn), edges)
@@ -116,6 +121,16 @@ class Picture:
             spans = _refine(_turn(known.edges, turn), edges, spans, _SIDE // 2)
         turned = Outline(_turn(known.edges, turn), _turn(known.colours, turn))
         return self._differences(turned, _refine(turned.edges, edges, spans, _SIDE), turned=bool(turn))
+
+    def _soft_edges(self) -> Floats:
+        return (_contrast(self._small) / 2).clip(-1, 1)
+
+    def _correlations(self, known: Outline) -> Floats:
+        """Correlate with each form of the known picture, by turning this one back."""
+        if self._turns is None:
+            edges = unit_length(self._soft_edges().ravel()).reshape(_SIDE, _SIDE)
+            self._turns = np.array([_turn(edges, turn if turn >= 4 else -turn % 4).ravel() for turn in range(8)])
+        return self._turns @ unit_length(known.edges.ravel())
 
     def _differences(self, known: Outline, spans: Floats, *, turned: bool) -> Overlay:
         inner = _inside(spans, _SIDE) @ _band(_RIM) > 2 * _RIM
@@ -206,10 +221,6 @@ def _contrast(grey: Floats) -> Floats:
 def _turn(values: Floats, turn: int) -> Floats:
     """Return one of the eight turned and mirrored forms of the last two axes. Form 0 is unchanged."""
     return np.ascontiguousarray(np.rot90(values[..., ::-1] if turn >= 4 else values, turn, (-2, -1)))
-
-
-def _correlation(first: Floats, second: Floats) -> float:
-    return float(unit_length(first.ravel()) @ unit_length(second.ravel()))
 
 
 def _pooled(edges: Floats, side: int) -> Floats:

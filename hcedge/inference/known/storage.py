@@ -160,9 +160,13 @@ def use_log(database: sqlite3.Connection) -> None:
 def _is_foreign(wal: Path, path: Path) -> bool:
     """Whether the log was written for another copy of the file. SQLite would apply it, and ruin a restored backup."""
     with suppress(OSError, sqlite3.Error):  # There is no log, or it is being copied into the file at this moment.
-        if wal.stat().st_size:
+        if (before := wal.stat()).st_size:
             own = _stamp_without_log(path)
-            return not _holds(wal, own) and _holds(wal, _STAMP) and _stamp_without_log(path) == own
+            if _holds(wal, own) or not _holds(wal, _STAMP):
+                return False
+            after = wal.stat()  # What was read proves nothing if a writer has been at work meanwhile.
+            is_same = (after.st_size, after.st_mtime_ns) == (before.st_size, before.st_mtime_ns)
+            return is_same and _stamp_without_log(path) == own
     return False
 
 

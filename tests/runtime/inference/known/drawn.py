@@ -61,7 +61,7 @@ def query(image, lettering=CAPTION, caption=None, *, further=(), features=0):
         frames, image = image, saved(image[0], save_all=True, append_images=image[1:], compress_level=1)
     else:
         frames = [frame.flat for frame in images.frames(image, Limits())]
-    pixels = np.array([frame.resize((224, 224)) for frame in frames])
+    pixels = np.stack([np.asarray(frame.resize((224, 224))) for frame in frames])
     unread = UnreadTextError("unread") if caption is None and lettering is None else None
     read = lettering if caption is None else None
     numbers = list(range(len(frames)))
