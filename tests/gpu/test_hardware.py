@@ -74,7 +74,7 @@ def test_ocr_reads_a_caption(classifier, record_property):
         pytest.skip("the bundle has no OCR graphs")
     images = [lettered(((20, 20), CAPTION), size=size) for size in ((400, 120), (480, 480), (640, 300))]
     start = time.perf_counter()
-    captions = [classifier.predict(image).ocr_text for image in images]
+    captions = [classifier.predict(image).text for image in images]
     record_property("mean", f"{1000 * (time.perf_counter() - start) / len(images):.1f} ms")
     assert captions == [CAPTION] * len(images)
 

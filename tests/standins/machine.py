@@ -1,6 +1,7 @@
 """A pytest plugin that gives a whole session the stand-ins: `pytest -p tests.standins.machine tests/gpu -m gpu`."""
 
 import importlib.machinery
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,8 @@ def install(monkeypatch, name, standin):
 
 
 def pytest_configure(config):
+    if "HCEDGE_BUNDLE" not in os.environ:
+        import torch  # noqa: F401  It looks into the real CUDA bindings as it loads.
     monkeypatch, plans = pytest.MonkeyPatch(), tempfile.TemporaryDirectory()
     config.add_cleanup(plans.cleanup)
     tensorrt._world.folder = Path(plans.name)
