@@ -1,5 +1,8 @@
 """Check that every runtime extra can be installed from wheels on JetPack 6, which has Python 3.10 on aarch64.
 
+JetPack's own OpenCV and ONNX Runtime are built for NumPy 1, and an OpenCV from pip would hide JetPack's. So no install
+may bring NumPy 2, and only the `ocr` extra, which a bundle with its own OCR does not need, may bring OpenCV.
+
     python .ci/resolve_extras.py
 
 uv resolves for that platform without installing anything. It cannot be told a kernel's name, on which some of our
@@ -27,9 +30,11 @@ JETPACK_6 = {
     "platform_machine": "aarch64",
     "platform_release": "5.15.148-tegra",
 }
-UV = [sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--no-config"]
+UV = [sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--no-python-downloads"]
+BARE = ["--no-header", "--no-annotate"]
 TARGET = ["--python-version=3.10", "--python-platform=aarch64-manylinux_2_35", "--only-binary=:all:"]
-WORKSTATION_EXTRAS = {"export", "test"}
+# OpenVINO is for Intel CPUs, and pip compiles pdqhash, which has no wheel for aarch64.
+LEFT_OUT = {"export", "test", "openvino", "pdq"}
 
 
 def requirements(lines: list[str]) -> Iterator[str]:
@@ -45,10 +50,22 @@ def requirements(lines: list[str]) -> Iterator[str]:
             yield from requirements(PROJECT["optional-dependencies"][extra])
 
 
+def resolve(extras: set[str]) -> dict[str, str]:
+    """Return the version of each package that these extras install. Extras that resolve together resolve apart too."""
+    wanted = "\n".join(requirements([*PROJECT["dependencies"], f"{PROJECT['name']}[{','.join(extras)}]"]))
+    result = subprocess.run([*UV, *BARE, *TARGET], input=wanted, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"{result.stderr}The runtime extras cannot be installed on JetPack 6.")
+    versions = dict(line.split("==") for line in result.stdout.splitlines())
+    if not versions["numpy"].startswith("1."):
+        sys.exit(f"On JetPack 6, NumPy {versions['numpy']} would break JetPack's own OpenCV and ONNX Runtime.")
+    return versions
+
+
 if __name__ == "__main__":
-    # Extras that resolve together also resolve apart, so one run covers every combination.
-    extras = ",".join(extra for extra in PROJECT["optional-dependencies"] if extra not in WORKSTATION_EXTRAS)
-    wanted = "\n".join(requirements([*PROJECT["dependencies"], f"{PROJECT['name']}[{extras}]"]))
-    if subprocess.run([*UV, *TARGET], input=wanted, stdout=subprocess.DEVNULL, text=True).returncode:
-        sys.exit("The runtime extras cannot be installed on JetPack 6.")
-    print(f"The extras {extras} resolve for Python 3.10 on aarch64.")
+    extras = set(PROJECT["optional-dependencies"]) - LEFT_OUT
+    resolve(extras)
+    versions = resolve(extras - {"ocr"})
+    if hiding := [name for name in versions if name.startswith("opencv")]:
+        sys.exit(f"On JetPack 6, {hiding[0]} would hide JetPack's own OpenCV.")
+    print(f"The extras {', '.join(sorted(extras))} resolve for Python 3.10 on aarch64, with NumPy {versions['numpy']}.")
