@@ -10,14 +10,22 @@ from hcedge.bundle.documents import write_document
 from hcedge.bundle.files import INDEX, File
 from hcedge.bundle.index import FORMAT_VERSION, Bundle, Origin, Variant
 from hcedge.bundle.settings import main_outputs
+from hcedge.evaluation.figures import LabelledScores
 from hcedge.version import __version__
 from hcedge_export.bundling.card import model_card
 from hcedge_export.bundling.gate import Gate
+from hcedge_export.bundling.port_checks import write_checks
+from hcedge_export.bundling.port_tokenizer import port_tokenizer
 
 
 def write_index(gate: Gate, variants: Sequence[Variant]) -> None:
     folder, model, shape = gate.folder, gate.model, gate.model.head.shape
-    (tokenizer := folder / "tokenizer.json").write_text(model.backbone.tokenizer.to_str(), encoding="utf-8")
+    tokenizer, overrides = folder / "tokenizer.json", folder / "tokenizer-overrides.json"
+    for path, data in zip(
+        (tokenizer, overrides), port_tokenizer(model.backbone.tokenizer, model.preprocessing), strict=True
+    ):
+        path.write_bytes(data)
+    checks = write_checks(folder / "checks", model, gate.reference.backend)
     arrays = {**gate.probes, **(gate.ocr.probe_arrays if gate.ocr else {})}
     np.savez_compressed(probes := folder / "probes.npz", **arrays)  # type: ignore[arg-type]
     origin = Origin(
@@ -28,6 +36,7 @@ def write_index(gate: Gate, variants: Sequence[Variant]) -> None:
         image_width=shape.image_projection[0],
         text_width=shape.text_projection[0],
         notes=model.notes,
+        trained_on=model.short_hashes,
     )
     index = Bundle(
         format_version=FORMAT_VERSION,
@@ -41,10 +50,12 @@ def write_index(gate: Gate, variants: Sequence[Variant]) -> None:
         baseline=_baseline(gate),
         ocr=gate.ocr.export.settings if gate.ocr else None,
         ocr_files=tuple(File.describe(folder, path) for path in (gate.ocr.files if gate.ocr else ())),
+        tokenizer_overrides=File.describe(folder, overrides),
+        checks=tuple(File.describe(folder, path) for path in checks),
     )
     _remove_unlisted(folder, index)
     write_document(folder / INDEX, index)
-    (folder / "README.md").write_text(model_card(index), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(index, _labelled(gate)), encoding="utf-8")
 
 
 def _remove_unlisted(folder: Path, index: Bundle) -> None:
@@ -55,6 +66,13 @@ def _remove_unlisted(folder: Path, index: Bundle) -> None:
             path.unlink()
         elif path.is_dir() and not any(path.iterdir()):
             path.rmdir()
+
+
+def _labelled(gate: Gate) -> LabelledScores | None:
+    table, truth, outputs = gate.expected, gate.selection.truth, main_outputs(gate.model.outputs)
+    if truth is None:
+        return None
+    return LabelledScores.of(outputs, truth[table.scored], table.scores[table.scored, : len(outputs)])
 
 
 def _baseline(gate: Gate) -> Baseline | None:
