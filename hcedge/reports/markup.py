@@ -16,11 +16,13 @@ from hcedge.manifests import Meme
 from hcedge.reports.tables import Section
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_LONGEST_FIGURE = 30  # A cell of up to this many characters, such as a rate with its interval, stays on one line.
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1040px; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 1120px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.6em } h2 { font-size: 1.15em; margin: 1.8em 0 .5em } p { white-space: pre-line }
 .table { overflow-x: auto; margin: 1em 0 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25em 1.2em .25em 0; text-align: left; border-bottom: 1px solid #dde2e9 }
+table { font-size: 14px } th { vertical-align: bottom } .figure { white-space: nowrap }
 .row { display: flex; flex-wrap: wrap; gap: 1em } svg { width: 400px; max-width: 100%; font-size: 12px }
 figure { margin: 0; width: 190px; font-size: 13px; overflow-wrap: anywhere; white-space: pre-line }
 figure img { width: 190px; height: 190px; object-fit: contain; background: #eef1f5 }
@@ -46,8 +48,11 @@ def tag(name: str, *children: Element | str, **attributes: object) -> Element:
 
 
 def sections(parts: Iterable[Section]) -> list[Element]:
+    def cell(name: str, text: str) -> Element:
+        return tag(name, text, class_="figure") if name == "td" and len(text) <= _LONGEST_FIGURE else tag(name, text)
+
     def table(rows: Sequence[Sequence[str]]) -> Element:
-        lines = (tag("tr", *(tag("td" if i else "th", cell) for cell in row)) for i, row in enumerate(rows))
+        lines = (tag("tr", *(cell("td" if i else "th", text) for text in row)) for i, row in enumerate(rows))
         return tag("div", tag("table", *lines), class_="table")
 
     return [tag("p", part) if isinstance(part, str) else table(part) for part in parts]

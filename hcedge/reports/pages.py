@@ -72,6 +72,9 @@ def _curves(scored: LabelledScores, evaluation: Evaluation) -> Iterator[Element]
             f"recall {tables.percent(row.recall)}, false-positive rate {tables.percent(row.false_positive_rate)}, "
             f"flag rate {tables.percent(row.flag_rate)}"
         )
+        if traffic := row.traffic:
+            details += f"\nIn traffic that is {tables.share(traffic.prevalence)} hateful: "
+            details += f"precision {tables.percent(traffic.precision)}, flag rate {tables.percent(traffic.flag_rate)}"
         return Marker(x or 0, y or 0, f"{row.threshold:.2g}", details, RED if row is in_use_first[0] else BLUE)
 
     pooled = "Pooled " if len(scored.outputs) > 1 else ""
@@ -86,9 +89,10 @@ def _curves(scored: LabelledScores, evaluation: Evaluation) -> Iterator[Element]
     )
     chance, curve = ([0.0, 1.0], [float(truth.mean())] * 2), (recall, hits / flagged)
     yield plot(
-        f"{pooled}Precision and recall: average {tables.percent(average_precision(truth, scores))}",
+        f"Precision at {tables.share(float(truth.mean()))} {'positive' if pooled else 'hateful'}: "
+        f"average {tables.percent(average_precision(truth, scores))}",
         "recall",
-        "precision",
+        f"{pooled.lower()}precision on these memes",
         line(*chance, GREY, 1),
         line(*curve, BLUE),
         markers((marker(row, row.recall, row.precision) for row in rows), chance, curve),
