@@ -14,6 +14,7 @@ from hcedge.inference.towers import Features
 # These are ridge penalties for features of unit variance, as multiples of the number of features.
 _PENALTIES = np.logspace(-2, 2, 17)
 _NEWTON_STEPS = 25
+_LEAST_PER_CLASS = 20
 
 
 def feature_row(features: Features) -> Floats:
@@ -21,9 +22,17 @@ def feature_row(features: Features) -> Floats:
     return np.concatenate(list(features.first_view.values()))
 
 
-def doubts(rows: Sequence[Floats], labels: Flags) -> Floats:
-    """Return, for each meme, the probability that the other memes give to the opposite of its label."""
-    return np.abs(labels - _probabilities(leave_one_out(np.array(rows, float), labels), labels))
+def doubts(rows: Sequence[Floats], labels: Flags) -> Floats | None:
+    """Return, for each meme, the probability that the other memes give to the opposite of its label.
+
+    The result is None if the labels are too few to learn from, or if their mean predicts them as well as the features.
+    """
+    if min(labels.sum(), (~labels).sum()) < _LEAST_PER_CLASS:
+        return None
+    predicted = leave_one_out(np.array(rows, float), labels)
+    if np.mean((labels - predicted) ** 2) >= labels.var():
+        return None
+    return np.asarray(np.abs(labels - _probabilities(predicted, labels)))
 
 
 def leave_one_out(features: Floats, labels: Flags) -> Floats:

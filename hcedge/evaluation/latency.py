@@ -144,9 +144,9 @@ def time_variant(load: Callable[[int], Classifier], memes: Sequence[_Pair], thre
         classifier.predict(*first)
         first_seconds = perf_counter() - start
         (variant,) = (variant for variant in classifier.bundle.variants if variant.name == classifier.variant)
-        parity = {name: variant.parity.measures[name].value for name in ("mean_difference", "same_decision")}
+        difference, same = (variant.parity.measures[name].value for name in ("mean_difference", "same_decision"))
         names = variant.name, classifier.device, classifier.backend.hardware
-        timing = Timing(*names, load_seconds, variant.megabytes, **parity, model=classifier.identity)
+        timing = Timing(*names, load_seconds, variant.megabytes, difference, same, classifier.identity)
         timing.first_seconds = first_seconds
         pairs = _scorable(classifier, [(image, caption or "") for image, caption in memes])
         if not pairs:

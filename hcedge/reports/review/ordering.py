@@ -13,9 +13,6 @@ from hcedge.manifests import Columns, Manifest, Meme
 from hcedge.manifests.labels import read_labels
 from hcedge.manifests.sources import MemeList
 
-# With fewer labels of either class, a regression on them knows too little, and the model's score judges them.
-_LEAST_PER_CLASS = 20
-
 
 @dataclass
 class Upload:
@@ -34,7 +31,7 @@ class Upload:
 
 
 def order_uploads(scored: Iterable[tuple[Meme, Inference]], labels: Iterable[bool | None]) -> list[Upload]:
-    """Sort scored memes with the most urgent first."""
+    """Sort scored memes with the most urgent first. If labels cannot judge each other, the scores judge them."""
     uploads, labelled, rows = [], list[Upload](), list[Floats]()
     for label, (meme, inference) in zip(labels, scored, strict=True):
         uploads.append(upload := Upload(meme, inference.prediction, label))
@@ -42,9 +39,8 @@ def order_uploads(scored: Iterable[tuple[Meme, Inference]], labels: Iterable[boo
             upload.doubt = abs(label - inference.prediction.score)
             labelled.append(upload)
             rows.append(feature_row(inference.features))
-    truth = np.array([upload.label for upload in labelled], bool)
-    if min(truth.sum(), (~truth).sum()) >= _LEAST_PER_CLASS:
-        for upload, doubt in zip(labelled, doubts(rows, truth).tolist(), strict=True):
+    if (found := doubts(rows, np.array([upload.label for upload in labelled], bool))) is not None:
+        for upload, doubt in zip(labelled, found.tolist(), strict=True):
             upload.doubt = doubt
     return sorted(uploads, key=_urgency, reverse=True)
 

@@ -18,6 +18,7 @@ from PIL import Image
 from hcedge.errors import InferenceError, InputError
 from hcedge.host.progress import printable, progress
 from hcedge.inference.classifier import Classifier
+from hcedge.inference.prediction import FailedPrediction
 from hcedge.inputs import images
 from hcedge.inputs.limits import Limits
 from hcedge.reports.markup import data_url
@@ -68,8 +69,8 @@ def _row(upload: Upload) -> dict[str, Any]:
         "label": upload.label,
         "doubt": upload.doubt,
     }
-    if result.error:
-        return row | {"error": printable(result.error), "code": result.code}
+    if isinstance(result, FailedPrediction):  # A moderator cannot act on the error's remedy.
+        return row | {"error": printable(result.cause.fault), "code": result.code}
     match = result.match and {"id": printable(result.match.id), "label": result.match.label}
     outputs = [name for name, flagged in result.labels.items() if flagged and len(result.labels) > 1]
     return row | {

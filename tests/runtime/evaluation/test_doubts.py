@@ -23,7 +23,7 @@ def test_the_closed_form_equals_refitting_without_each_meme(monkeypatch, width):
     assert doubts.leave_one_out(features, labels) == pytest.approx(refitted)
 
 
-@pytest.mark.parametrize("share", [0.5, 0.05])
+@pytest.mark.parametrize("share", [0.5, 0.08])
 def test_flipped_labels_are_doubted_most_even_where_a_fit_could_learn_them_by_heart(share):
     features, labels = draw(400, 500, share, 0.5)
     flipped = [*np.flatnonzero(labels)[:2], *np.flatnonzero(~labels)[:2]]
@@ -33,9 +33,12 @@ def test_flipped_labels_are_doubted_most_even_where_a_fit_could_learn_them_by_he
     assert np.median(found) < 0.05
 
 
-@pytest.mark.parametrize(
-    "features", [np.zeros((60, 4)), np.arange(60)[:, None] % 2 * np.ones(4), draw(60, 300, 0.5, 0)[0]]
-)
-def test_doubts_are_probabilities_whatever_the_features(features):
-    found = doubts.doubts(list(features), np.arange(60) % 2 == 0)
-    assert np.all((found >= 0) & (found <= 1))
+def test_labels_that_the_features_say_nothing_about_are_not_judged():
+    labels = np.arange(60) % 2 == 0
+    assert doubts.doubts(list(np.zeros((60, 4))), labels) is None
+    assert doubts.doubts(list(np.repeat(draw(30, 300, 0.5, 0)[0], 2, axis=0)), labels) is None
+
+
+def test_no_label_is_doubted_if_the_features_tell_them_all():
+    labels = np.arange(60) % 2 == 0
+    assert doubts.doubts(list(labels[:, None] * np.ones(4)), labels).max() < 0.01
