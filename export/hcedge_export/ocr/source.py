@@ -10,6 +10,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 
+from hcedge.inputs.ocr.stock import load_stock
 from hcedge_export.graphs.builder import OPSET
 from hcedge_export.towers.description import Linear
 
@@ -45,7 +46,7 @@ class Step:
 
 def load_network(path: Path) -> ir.Model:
     """The model at our opset, with every constant as an initializer and with an input of any size."""
-    model = ir.from_proto(onnx.version_converter.convert_version(onnx.load(path), OPSET))
+    model = ir.from_proto(onnx.version_converter.convert_version(load_stock(path), OPSET))
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)

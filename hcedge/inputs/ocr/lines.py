@@ -10,6 +10,8 @@ from hcedge.inputs.ocr.quads import Quad
 
 LEGIBLE, SURE = 0.43, 1.6
 """The merits from which a reading is believed, and from which no other reading is looked for."""
+SURELY_TEXT = 0.8
+"""The certainty from which a box is seldom a mere pattern."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,15 @@ class Line:
         return self.confidence**4 * (len(letters) + wide) / max(self.box.length - 0.4, 0.6)
 
     @property
+    def is_kept(self) -> bool:
+        """Whether the text goes into the caption. A doubtful word is better than none, but a doubtful letter is not."""
+        return self.merit >= LEGIBLE or (self.confidence >= 0.5 and len(self.text) > 2)
+
+    @property
     def is_unread(self) -> bool:
-        """Whether the box is illegible, though it is large enough for a person to read and has the shape of a word."""
-        return self.merit < LEGIBLE and self.box.height >= 12 and self.box.length >= 1.5
+        """Whether the box is illegible, though the detector is sure of it and it has the size and shape of a word."""
+        box = self.box
+        return self.merit < LEGIBLE and box.certainty >= SURELY_TEXT and box.height >= 12 and box.length >= 1.8
 
 
 Recogniser = Callable[[Page, Sequence[Quad]], list[Line]]

@@ -21,6 +21,8 @@ SCRIPT_LINE_HEIGHT = 48
 STEP = 8
 """The recogniser gives one symbol for this many columns of pixels."""
 WIDEST_LINE = 2048
+LINE_STEPS = (6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224)
+"""Each line is stretched to one of these widths, because OpenVINO compiles kernels for every new shape."""
 
 INPUT, OUTPUT = "pixels", "found"
 

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from hcedge.arrays import Flags
 
 
-def patches(mask: Flags) -> list[NDArray[np.intp]]:
-    """Return the pixels [count, (x, y)] of each patch. Pixels that share a side belong to one patch.
+def patches(mask: Flags, least: int = 1) -> list[NDArray[np.intp]]:
+    """Return the pixels [count, (x, y)] of each patch that has at least so many. A patch is joined by sides.
 
     The work is done on runs of pixels along the rows, which are far fewer than the pixels.
     """
@@ -23,6 +23,7 @@ def patches(mask: Flags) -> list[NDArray[np.intp]]:
         while (labels != labels[labels]).any():
             labels = labels[labels]
     labels = np.repeat(labels, ends - starts)
-    order = labels.argsort(kind="stable")
+    kept = np.flatnonzero(np.bincount(labels)[labels] >= least)
+    order = kept[labels[kept].argsort(kind="stable")]
     rows, columns = np.divmod(np.flatnonzero(mask)[order], mask.shape[1])
     return np.split(np.stack([columns, rows], axis=1), np.flatnonzero(np.diff(labels[order], prepend=-1)))[1:]

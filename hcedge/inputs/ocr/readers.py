@@ -20,7 +20,7 @@ from hcedge.inputs.ocr.stock import ScriptModel, StockNetworks
 from hcedge.inputs.ocr.tesseract import TesseractRecogniser, check_program
 
 # Raise this whenever a change in this package alters any caption: cached captions and a model's identity hold it.
-OCR_VERSION = 3
+OCR_VERSION = 4
 
 
 @dataclass(frozen=True)

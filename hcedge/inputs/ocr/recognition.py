@@ -1,7 +1,5 @@
 """Reading lines with a PP-OCR recogniser."""
 
-import itertools
-import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -11,14 +9,14 @@ import numpy as np
 
 from hcedge.arrays import Floats
 from hcedge.inputs.ocr.lines import Line, is_right_to_left
-from hcedge.inputs.ocr.networks import STEP, WIDEST_LINE, RunGraph
+from hcedge.inputs.ocr.networks import LINE_HEIGHT, LINE_STEPS, STEP, RunGraph
 from hcedge.inputs.ocr.page import Page
 from hcedge.inputs.ocr.quads import Quad
 
-_STRETCH = 1.2  # How much a line is widened from its own proportions. The work grows with the width.
-_LONGEST_PIECE = 36  # heights
-_GAP_SEARCH = 4  # heights on each side of an even cut
-_GAP_HEIGHT = 24  # pixels
+# The work grows with a line's width, so a line gets few steps for each height of its length. CTC drops letters that
+# have too few steps each, so a line of condensed type that comes out unsure is read again, wider.
+_STEPS_A_HEIGHT = 4.4
+_CROWDED_STEPS, _ROOMY_STEPS, _UNSURE = 2.3, 3.0, 0.97
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,27 @@ class PpOcrRecogniser:
     height: int
 
     def __call__(self, page: Page, boxes: Sequence[Quad]) -> list[Line]:
-        steps = np.clip([round(box.length * self.height * _STRETCH / STEP) for box in boxes], 2, WIDEST_LINE // STEP)
-        page.budget.spend(steps.sum())
-        crops = [page.cut(box, count * STEP, self.height) for box, count in zip(boxes, steps.tolist(), strict=True)]
+        widths = [box.length * _STEPS_A_HEIGHT * self.height / LINE_HEIGHT for box in boxes]
+        lines = self._read(page, boxes, widths)
+        crowded = [
+            index
+            for index, (line, steps) in enumerate(zip(lines, map(_whole_steps, widths), strict=True))
+            if line.confidence < _UNSURE and steps < _CROWDED_STEPS * len(line.text)
+        ]
+        wider = self._read(page, [boxes[i] for i in crowded], [_ROOMY_STEPS * len(lines[i].text) for i in crowded])
+        for index, line in zip(crowded, wider, strict=True):
+            lines[index] = max(lines[index], line, key=lambda line: line.merit)
+        return lines
+
+    def _read(self, page: Page, boxes: Sequence[Quad], widths: Sequence[float]) -> list[Line]:
+        page.budget.spend(steps := list(map(_whole_steps, widths)))
+        crops = [page.cut(box, count * STEP, self.height) for box, count in zip(boxes, steps, strict=True)]
         outputs = self.run(self.graph, crops) if crops else []
         return [Line(box, *decode(symbols)) for box, symbols in zip(boxes, outputs, strict=True)]
+
+
+def _whole_steps(wanted: float) -> int:
+    return next((steps for steps in LINE_STEPS if steps >= wanted), LINE_STEPS[-1])
 
 
 def decode(symbols: Floats) -> tuple[str, float]:
@@ -56,18 +70,3 @@ def logical_order(text: str) -> str:
     for run in re.finditer("L[L-]*L" if backwards else "R[R-]*R", classes):
         text = text[: run.start()] + text[run.start() : run.end()][::-1] + text[run.end() :]
     return text
-
-
-def split_long(page: Page, box: Quad) -> list[Quad]:
-    """Cut a line that is too long for the recogniser into pieces, at the widest gaps near even lengths."""
-    count = math.ceil(box.length / _LONGEST_PIECE)
-    if count == 1:
-        return [box]
-    reach = _GAP_SEARCH / box.length
-    cuts = [0.0]
-    for even in np.arange(1, count) / count:
-        around = page.cut(box.part(even - reach, even + reach), 2 * _GAP_SEARCH * _GAP_HEIGHT, _GAP_HEIGHT)
-        ink = around[_GAP_HEIGHT // 6 : -_GAP_HEIGHT // 6].std(axis=0).sum(axis=1)
-        gap = np.convolve(ink - ink.max(), np.ones(_GAP_HEIGHT // 4 + 1), "same").argmin()
-        cuts.append(even + reach * (2 * (gap + 0.5) / len(ink) - 1))
-    return [box.part(start, end) for start, end in itertools.pairwise([*cuts, 1.0])]

@@ -19,6 +19,7 @@ from hcedge.host.forks import PerProcess
 PIXEL_MIDDLE = 127.5
 
 _FILES = {DETECTOR: "PP-OCRv6_det_small.onnx", RECOGNISER: "PP-OCRv6_rec_small.onnx"}
+_DEAD = 1e-15
 _OPENING = threading.Lock()
 _OPENERS = PerProcess(lambda: cache(_open))
 
@@ -75,17 +76,31 @@ class StockNetworks:
         return [np.stack([symbols[output.argmax(axis=1)], output.max(axis=1)], axis=1) for output in outputs]
 
 
-def _open(path: Path, alphabet: tuple[str, ...], threads: int | None) -> tuple[Any, Floats]:
-    with needs_extra("ocr,cpu", "reading text from an image"):
-        import onnx
+def load_stock(path: Path) -> Any:
+    """Load a published file as an ONNX model that takes images of any height.
 
-        from hcedge.backends.ort import open_session
+    The detector has dead channels, whose weights are so tiny that a processor takes many times as long over them.
+    They are set to zero.
+    """
+    import onnx
 
-    # A recogniser's file declares lines of 48 pixels, though its layers take other heights too.
     model = onnx.load(path)
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
     del model.graph.value_info[:]
+    constants = (node.attribute[0].t for node in model.graph.node if node.op_type == "Constant")
+    for tensor in (*model.graph.initializer, *constants):
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            weights = onnx.numpy_helper.to_array(tensor)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(np.where(abs(weights) < _DEAD, 0, weights), tensor.name))
+    return model
+
+
+def _open(path: Path, alphabet: tuple[str, ...], threads: int | None) -> tuple[Any, Floats]:
+    with needs_extra("ocr,cpu", "reading text from an image"):
+        from hcedge.backends.ort import open_session
+
+        model = load_stock(path)
     with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
-        onnx.save(model, relaxed := Path(folder, path.name))
+        (relaxed := Path(folder, path.name)).write_bytes(model.SerializeToString())
         session = open_session(relaxed, threads)
     return session, code_points(alphabet or listed_alphabet(session.get_modelmeta().custom_metadata_map))

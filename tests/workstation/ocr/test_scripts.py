@@ -10,11 +10,11 @@ import pytest
 import yaml
 
 from hcedge.backends.ort import CpuBackend
-from hcedge.bundle.ocr import RECOGNISER, Script
+from hcedge.bundle.ocr import RECOGNISER, OcrSettings, Script
 from hcedge.errors import InferenceError, UnreadTextError
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.ocr import bundled_reader, full_precision_reader, reader_version
+from hcedge.inputs.ocr import bundled_reader, check_programs, full_precision_reader, reader_version
 from hcedge.inputs.ocr.stock import listed_alphabet, stock_path
 from hcedge_export.errors import ExportError
 from hcedge_export.ocr import OcrExport, find_scripts
@@ -92,6 +92,9 @@ def test_only_unread_lines_need_tesseract(monkeypatch):
     require_tesseract("rus")
     reader = full_precision_reader(1, find_scripts(["rus"]))
     monkeypatch.setattr(shutil, "which", lambda name: None)
+    check_programs(OcrSettings())
+    with pytest.raises(InferenceError, match="apt install tesseract-ocr"):
+        check_programs(OcrSettings(reader.scripts))
     assert reader.read([Frame(lettered(((20, 20), "fresh cake")))], Limits()) == "fresh cake"
     with pytest.raises(InferenceError, match="apt install tesseract-ocr"):
         reader.read([Frame(foreign(RUSSIAN))], Limits())

@@ -14,3 +14,4 @@ def test_patches_are_the_connected_components(shape, share):
     labels, count = ndimage.label(mask)
     expected = [np.argwhere(labels == label)[:, ::-1].tolist() for label in range(1, count + 1)]
     assert [patch.tolist() for patch in patches(mask)] == expected
+    assert [patch.tolist() for patch in patches(mask, least=3)] == [patch for patch in expected if len(patch) >= 3]

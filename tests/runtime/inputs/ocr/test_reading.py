@@ -98,10 +98,76 @@ def test_dense_text_is_refused_before_it_is_recognised(read, calls):
     assert calls == [DETECTOR]
 
 
+def test_text_past_the_limit_is_unread_and_never_cut(read):
+    with pytest.raises(UnreadTextError, match="caption_characters"):
+        read(MEME, caption_characters=30)
+
+
+def test_all_frames_share_one_budget(read, calls):
+    frames = [lettered(((20, 300), word)) for word in WORDS]
+    assert read(frames[0], ocr_steps=250) == WORDS[0]
+    with pytest.raises(UnreadTextError, match="ocr_steps"):
+        read(*frames, ocr_steps=250)
+    assert calls.count(DETECTOR) <= 4
+
+
 def test_a_line_that_stays_on_screen_is_recognised_once(read, calls):
     frames = [lettered(((20, 20), "wait for it"), ((20, 300), word)) for word in WORDS[:3]]
     assert read(*frames) == "wait for it apple bread candle"
     assert calls.count(RECOGNISER) == 4
+
+
+def test_a_caption_over_moving_footage_is_recognised_once(read, calls):
+    frames = [Image.fromarray(np.random.default_rng(seed).integers(0, 200, (4, 6, 3), np.uint8)) for seed in range(3)]
+    frames = [frame.resize((640, 400)) for frame in frames]
+    for frame in frames:
+        ImageDraw.Draw(frame).text((40, 300), "wait for it", "white", font_size=40, stroke_width=2, stroke_fill="black")
+    assert (read(*frames), calls.count(RECOGNISER)) == ("wait for it", 1)
+
+
+@pytest.mark.parametrize(
+    ("shown", "caption"),
+    [
+        (["very", "", "very", "good", "very"], "very very good very"),
+        (["we", "we will", "we will build", "we will build a"], "we will build a"),
+        (["be", "bees", "fresh ca", "fresh cake"], "be bees fresh cake"),
+        (["we love the cat", "we love the car"], "we love the cat we love the car"),
+    ],
+)
+def test_text_shown_bit_by_bit_is_read_whole_and_in_order(read, shown, caption):
+    assert read(*(lettered(((20, 40), text), size=(320, 120)) for text in shown)) == caption
+
+
+def test_each_scene_is_judged_by_its_own_lettering(read):
+    with pytest.raises(UnreadTextError):
+        read(MEME, foreign(RUSSIAN[1:]), MEME)
+
+
+def test_a_picture_in_a_screenshot_is_judged_by_its_own_lettering(read):
+    posts = "\n".join(["add a comment and join the talk"] * 6)
+    screenshot = lettered(((20, 620), posts), size=(540, 960), height=26, ink="black", paper="white")
+    screenshot.paste(foreign(RUSSIAN, height=40).crop((0, 0, 540, 400)), (0, 160))
+    with pytest.raises(UnreadTextError):
+        read(screenshot)
+
+
+@pytest.mark.parametrize("count", [5, 7])
+def test_a_row_of_shapes_is_no_reason_to_refuse(read, count):
+    image, step = lettered(size=(480, 360), paper="lightblue"), 480 / count
+    for left in np.arange(count) * step:
+        ImageDraw.Draw(image).polygon([(left, 260), (left + step / 2, 100), (left + step, 260)], "darkgreen")
+        ImageDraw.Draw(image).rectangle((left + step * 0.42, 260, left + step * 0.58, 300), "saddlebrown")
+    assert len(read(image)) <= count
+
+
+@pytest.mark.parametrize("gutter", [20, 30])
+def test_two_close_columns_are_read_one_after_the_other(read, gutter):
+    left, right = (
+        "my cat when the\nbowl is so full and\nthe sun is warm",
+        "my boat when the\nwind has gone\nthe sea is flat",
+    )
+    start = 20 + ImageFont.load_default(26).getlength("bowl is so full and") + gutter
+    assert read(lettered(((20, 20), left), ((start, 20), right), height=26)) == plain(f"{left} {right}")
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 700), (65_000, 3), (40, 40_000)])

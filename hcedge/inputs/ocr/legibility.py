@@ -1,0 +1,59 @@
+"""Deciding whether a frame has lettering that went unread, as opposed to patterns, signs and watermarks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hcedge.inputs.ocr.lines import LEGIBLE, SURE, Line
+from hcedge.inputs.ocr.page import Page
+from hcedge.inputs.ocr.quads import Quad, shares_inside
+
+# A logistic regression on `_features`. It was fitted on 120 images with mostly illegible boxes: real posts
+# (model-labelled), Multi3Hate's Hindi memes, and drawn captions, watermarks and rows of shapes.
+_WEIGHTS = (-25.18, 35.43, 1.19, -22.39, 1.59, -7.74, -8.07)
+
+# A watermark lies within this share of the frame from its edge, has fewer heights than this, and covers less of it.
+_EDGE, _WATERMARK_LENGTH, _WATERMARK_AREA = 0.06, 12, 0.02
+
+
+def has_unread_lettering(page: Page, lines: Sequence[Line]) -> bool:
+    """Whether most of the lettering of the frame, or of a picture inside it, is illegible and looks like a caption."""
+    if not (boxes := [line.box for line in lines if line.is_unread]):
+        return False
+    regions = [page.whole, *(Quad.upright(*box) for box in page.frame.pictures)]
+    # Top and bottom text that is larger than the rest marks out a meme's picture, even where no edge does.
+    usual = sorted(line.box.height for line in lines)[len(lines) // 2]
+    if len(boxes := [box for box in boxes if box.height > usual]) > 1:
+        corners = np.concatenate([box.corners for box in boxes])
+        regions.append(Quad.upright(*corners.min(axis=0), *corners.max(axis=0)))
+    for shares in shares_inside([line.box for line in lines], regions).T:
+        inside = [line for line, share in zip(lines, shares, strict=True) if share > 0.5]
+        unread = [line for line in inside if line.is_unread]
+        read = sum(_prominence(line) * min(line.merit / SURE, 1) for line in inside if line.merit >= LEGIBLE)
+        if sum(map(_prominence, unread)) > read and np.dot(_features(unread, page), _WEIGHTS) > 0:
+            return True
+    return False
+
+
+def _prominence(line: Line) -> float:
+    """Large type counts for more than its area, because a meme's lettering is larger than the app's around it."""
+    return line.box.area * line.box.height
+
+
+def _features(lines: Sequence[Line], page: Page) -> list[float]:
+    certainty, width, height = np.array([(line.box.certainty, line.box.width, line.box.height) for line in lines]).T
+    length, area = (width / height).sum(), width @ height / page.whole.area
+    places = np.array([line.box.corners for line in lines]) / page.image.size
+    at_the_edge = (np.minimum(places, 1 - places).min(axis=(1, 2)) < _EDGE).all()
+    # Blurred type in a known script gives more letters than another script does. Lookalike letters give many too, so
+    # the count is capped, and cannot outweigh the rest.
+    letters = min(sum(line.confidence * len(line.text) for line in lines) / length, 0.6)
+    return [
+        1,
+        np.average(certainty, weights=width * height),
+        np.log(length),
+        np.average(height, weights=width) / page.whole.area**0.5,
+        np.log(area),
+        at_the_edge and length < _WATERMARK_LENGTH and area < _WATERMARK_AREA,
+        letters,
+    ]
