@@ -82,7 +82,9 @@ def _agree(known: Caption, caption: Caption) -> bool:
     if kept < enough:
         return False
     found = changes(known, caption)
-    return not (found.replaced or found.overwritten) or found.misread > MOST_MISREAD
+    if not (known.read or caption.read):
+        return not found.replaced
+    return not (found.swapped or found.overwritten) or found.misread > MOST_MISREAD
 
 
 def _sketch(pixels: Pixels) -> Floats:

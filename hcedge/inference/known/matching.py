@@ -93,8 +93,8 @@ def _has_other_small_type(known: Caption, lettering: Caption, *, is_quiet: bool)
     """An outline misses a change in very small type. OCR sees it, but is believed only if it is not just misreading."""
     found = changes(known, lettering)
     if max(known.share_in(lettering), lettering.share_in(known)) < _MOST_WORDS:
-        return found.replaced or found.overwritten
-    return found.misread <= MOST_MISREAD and (found.replaced or (found.overwritten and is_quiet))
+        return found.replaced
+    return found.misread <= MOST_MISREAD and (found.swapped or (found.overwritten and is_quiet))
 
 
 def _says_the_same(known: Caption, caption: Caption) -> bool:
@@ -104,7 +104,7 @@ def _says_the_same(known: Caption, caption: Caption) -> bool:
     if known.share_in(caption) < _ALL_WORDS:
         return False
     found = changes(known, caption)
-    return not (found.replaced or found.overwritten or found.reworded)
+    return not (found.replaced or found.reworded)
 
 
 def _is_unchanged(event: Event, evidence: Evidence, query: Query, cosines: Floats) -> bool:

@@ -10,7 +10,7 @@ from hcedge.arrays import Floats
 from hcedge.bundle.baseline import unit_length
 from hcedge.inference.known.codes import CODE_BITS, signs
 
-MOST_MISREAD = 2
+MOST_MISREAD = 1
 """If OCR slips in more places than this, then a replaced word is likelier to be one more slip."""
 
 _PUNCTUATION = regex.compile(r"[^\p{Letter}\p{Mark}\p{Number}\p{Other_Symbol}\s]+")  # Emoji are "other symbols".
@@ -42,9 +42,11 @@ class Changes:
     """What was done to a known caption, beyond misreading it."""
 
     replaced: bool = False
-    """A word stands in the place of another."""
+    """Other letters stand in the place of a word."""
+    swapped: bool = False
+    """Those letters look like another word, and not like OCR's nonsense."""
     overwritten: bool = False
-    """Several words at the start or the end are others, as they also are where a watermark lies over them."""
+    """The same for several words at the start or the end, which is also how a watermark over them reads."""
     reworded: bool = False
     """A word was put in or taken out between others, which can reverse the meaning."""
     extended: bool = False
@@ -68,14 +70,16 @@ def changes(known: Caption, caption: Caption) -> Changes:
         else:
             is_lost, is_gained = bool(lost), bool(gained)
         found.extended |= is_gained
-        if 0 < place < len(anchors):
-            found.replaced |= is_lost and is_gained and len(gained) <= 4 * len(lost)
-            found.reworded |= is_lost or is_gained
-            found.misread += not (is_lost or is_gained)
-        elif is_lost and is_gained and len(gained) <= 2 * len(lost):  # Far more words are a screenshot's or a credit.
-            is_one_word = any(lost in word for word in known.words)
-            found.replaced |= is_one_word
-            found.overwritten |= not is_one_word
+        is_inside = 0 < place < len(anchors)
+        found.reworded |= is_inside and (is_lost or is_gained)
+        found.misread += is_inside and not (is_lost or is_gained)
+        # At either end, far more letters than were lost are a screenshot's or a credit.
+        if is_lost and is_gained and (is_inside or len(gained) <= 2 * len(lost)):
+            found.replaced = True
+            if _are_alike_words(lost, gained):
+                is_within = is_inside or any(lost in word for word in known.words)
+                found.swapped |= is_within
+                found.overwritten |= not is_within
     return found
 
 
@@ -85,6 +89,11 @@ def _is_word(letters: str, other: Caption) -> bool:
         return False
     parts = _trigrams(letters)
     return len(parts) < 4 or len(parts & other.trigrams) < 0.8 * len(parts)
+
+
+def _are_alike_words(first: str, second: str) -> bool:
+    shorter, longer = sorted((first, second), key=len)
+    return not any(map(str.isdigit, first + second)) and len(longer) <= 2 * len(shorter)
 
 
 def _trigrams(letters: str) -> set[str]:
