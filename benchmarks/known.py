@@ -169,8 +169,8 @@ def clip(picture, *, size=(320, 240), quality=23):
     fade = [Image.blend(Image.new("RGB", (320, 240)), shown[0], step / 4) for step in (0, 0, 0, 1, 2, 3)]
     card = write(Image.new("RGB", (320, 240), "navy"), "MADE WITH CLIPPOT\nfollow us for more", 26)
     with av.open(file := io.BytesIO(), "w", format="mp4") as video:
-        stream = video.add_stream("libx264", 10, {"crf": str(quality), "threads": "1", "preset": "veryfast"})
-        stream.width, stream.height = size
+        options = {"crf": str(quality), "threads": "1", "preset": "veryfast"}
+        stream = video.add_stream("libx264", 10, options, width=size[0], height=size[1])
         for frame in (*fade, *shown, *[card] * 15):
             video.mux(stream.encode(av.VideoFrame.from_image(frame.resize(size))))
         video.mux(stream.encode())
