@@ -42,7 +42,13 @@ def demo(folder: Path, backbone: str, overwrite: bool) -> None:
     slowest = max(result.milliseconds.values())
     speed = [(name, f"{ms:.1f} ms", f"{slowest / ms:.1f}x") for name, ms in result.milliseconds.items()]
     predictions = [
-        (Path(str(meme.image)).name, str(meme.caption or p.text), str(meme.label), f"{p.score:.3f}", str(p.label))
+        (
+            Path(str(meme.image)).name,
+            str(meme.caption or p.text).replace("\n", " "),
+            str(meme.label),
+            f"{p.score:.3f}",
+            str(p.label),
+        )
         for meme, p in result.predictions
     ]
     again = shlex.join(["hcedge", "predict", str(folder / "bundle"), str(folder / "data" / "img" / predictions[0][0])])
