@@ -119,13 +119,6 @@ class OperatingPoint:
             log.warning("%s", message)
         return Choice(threshold(best), message if is_miss else None)
 
-    @property
-    def needs_labels(self) -> bool:
-        return self.kind not in ("fixed", "flag_rate")
-
-    def choose(self, truth: Flags, scores: Floats) -> float:
-        return self.meet(truth if len(truth) else None, scores).threshold
-
     def _units(self, cells: Array) -> Array:
         """Traffic is counted in uploads, which any label flags. The other targets pool the labels."""
         return cells.max(axis=1) if self.kind in _OF_TRAFFIC else cells.ravel()

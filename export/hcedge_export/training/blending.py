@@ -11,8 +11,10 @@ from hcedge_export.training.rows import Rows
 
 # The fusion always keeps a small share, so that `explain` has interactions to read.
 _FUSION_SHARES = torch.tensor([0.05, 0.25, 0.5, 0.75, 1])
-_SHARE_PENALTY = 6  # in nats of summed validation loss, for a share of 1
+_PRIOR_SHARE, _PRIOR_HALFWAY_MEMES = 0.5, 300
+_PRIOR_STRENGTH = 6  # in nats of summed validation loss, for a share that is 1 away from the prior
 _LARGEST_OFFSET, _OFFSET_PRECISION = 32.0, 1e-4
+_MIN_VARIANCE = 1e-6
 
 
 @torch.no_grad()
@@ -31,13 +33,30 @@ def add_linear_path(fusion: Head, training: Rows, validation: Rows, seed: int) -
     paths = fusion.eval(), head.linear_logits
     offsets = [_offsets(training.highest(training.view_logits(path)), training) for path in paths]
     fused, linear = (validation.view_logits(path) + offset for path, offset in zip(paths, offsets, strict=True))
-    share = _choose_shares(fused, linear, validation)
+    share = _choose_shares(fused, linear, training, validation)
     for layer, offset, factor in zip(
         (head.classifier.layers[-1], head.linear), offsets, (share, 1 - share), strict=True
     ):
         layer.weight.mul_(factor[:, None])
         layer.bias.add_(offset).mul_(factor)
+    if training.no_caption is not None:
+        _centre_empty_caption(head, training, training.no_caption)
     return head
+
+
+def _centre_empty_caption(head: Head, training: Rows, empty: Tensor) -> None:
+    """Give the scores with the empty caption the right mean too, which a strong penalty keeps the fit from learning.
+
+    The linear path changes along (Σ + λI)⁻¹(empty - mean), the direction that tells the empty caption from the others
+    with the least effect on those. The 1 in the divisor damps the change if the empty caption is much like them.
+    """
+    mean, spread = training.text.mean(dim=0), training.text.T.cov()
+    ridge = torch.eye(len(mean)) * spread.diagonal().mean().clamp(min=_MIN_VARIANCE)
+    direction = torch.linalg.solve(spread + ridge, empty - mean)
+    direction /= direction @ (empty - mean) + 1
+    without, given = (_offsets(rows.served_logits(head), rows) for rows in (training.without_captions(), training))
+    head.linear.weight[:, -len(mean) :] += torch.outer(without - given, direction)
+    head.linear.bias.sub_((without - given) * (direction @ mean))
 
 
 def _offsets(logits: Tensor, rows: Rows) -> Tensor:
@@ -53,16 +72,18 @@ def _offsets(logits: Tensor, rows: Rows) -> Tensor:
     return offsets
 
 
-def _choose_shares(fusion: Tensor, linear: Tensor, validation: Rows) -> Tensor:
-    """Minimise each output's validation loss plus a penalty on the fusion's share.
+def _choose_shares(fusion: Tensor, linear: Tensor, training: Rows, validation: Rows) -> Tensor:
+    """Minimise each output's validation loss plus a penalty for leaving a prior share.
 
-    A small validation set then raises the share only on strong evidence, such as a label that no linear function can
-    learn.
+    The prior grows with the training memes of the output's rarer class, from 0 towards an even blend. A small
+    validation set moves the share only on strong evidence, such as a label that no linear function can learn.
     """
+    rarer = torch.minimum(training.truth.nansum(dim=0), (1 - training.truth).nansum(dim=0))
+    prior = _PRIOR_SHARE * rarer / (rarer + _PRIOR_HALFWAY_MEMES)
 
     def cost(share: Tensor) -> Tensor:
         logits = validation.highest(torch.lerp(linear, fusion, share))
         losses = functional.softplus(logits) - validation.truth * logits
-        return losses.nansum(dim=0) + _SHARE_PENALTY * share
+        return losses.nansum(dim=0) + _PRIOR_STRENGTH * (share - prior).abs()
 
     return _FUSION_SHARES[torch.stack([cost(share) for share in _FUSION_SHARES]).argmin(dim=0)]

@@ -4,20 +4,24 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from hcedge.arrays import Flags, Floats
-from hcedge.evaluation.metrics import auroc, macro
+from hcedge.evaluation.metrics import summary
+from hcedge.evaluation.thresholds import OperatingPoint
+from hcedge_export.training.platt import Platt
 from hcedge_export.training.rows import CAPTION_DROPOUT
 
 # This is scikit-learn's C, the inverse of the L2 penalty, from the strongest penalty to the weakest.
 _INVERSE_PENALTIES = np.logspace(-4.5, 0, 10).tolist()
-_SHARING = (0, 0.25, 0.5, 1)
+_SHARING = (0, 0.5, 1)
 _CAPTION_SHARES = [1 - CAPTION_DROPOUT, CAPTION_DROPOUT]
 _FOLDS = 5
 _MIN_MEMES_PER_CLASS = 3
+_MIN_MEMES_TO_CALIBRATE = 50
 _MAX_ITERATIONS = 200
 _MIN_SPREAD = 1e-3
 
@@ -50,39 +54,51 @@ def fit_regression(
     with threadpool_limits(1, "blas"), warnings.catch_warnings():
         # Only a very weak penalty reaches the iteration limit, and cross-validation judges that fit like any other.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        searches = [_choose_penalty(standard, labels, weights, folds) for labels in truth.T]
-        fits = [_fit(standard, labels, weights, best) for labels, (best, _) in zip(truth.T, searches, strict=True)]
+        fits, held_out = zip(*(_fit_tuned(standard, labels, weights, folds) for labels in truth.T), strict=True)
     weight, bias = np.vstack([fit.weight for fit in fits]), np.concatenate([fit.bias for fit in fits])
     if main > 1:
-        held_out = np.column_stack([logits for _, logits in searches[:main]])
-        weight[:main] += _choose_sharing(held_out, truth[:, :main] > 0, folds) * weight[:main].mean(axis=0)
+        sharing = _choose_sharing(np.column_stack(held_out[:main]), truth[:, :main] > 0)
+        weight[:main] += sharing * weight[:main].mean(axis=0)
     weight /= spread
     return Regression(weight, bias - weight @ mean)
 
 
-def _choose_penalty(features: Floats, labels: Floats, weights: Floats, folds: list[Flags]) -> tuple[float, Floats]:
-    """Weaken the penalty until the held-out cross-entropy stops falling. Return the best, with its held-out logits."""
-    best, least = (_INVERSE_PENALTIES[0], np.zeros(len(labels))), np.inf
+def _fit_tuned(features: Floats, labels: Floats, weights: Floats, folds: list[Flags]) -> tuple[Regression, Floats]:
+    """Weaken the penalty until the held-out cross-entropy stops falling. Return the best fit and its held-out logits.
+
+    A stronger penalty often ranks better, and loses only because its scores are too timid. So if each class has enough
+    memes, the penalties are compared once more after Platt scaling of their held-out logits.
+    """
+    tried: dict[float, Floats] = {}
+    least = np.inf
     for inverse_penalty in _INVERSE_PENALTIES:
         logits = np.zeros(len(labels))
         for held in folds:
             fit = _fit(features[~held], labels[~held], weights[~held], inverse_penalty)
             logits[held] = fit.logits(features[held, 0])[:, 0]
-        loss = np.nansum(np.logaddexp(0, logits) - labels * logits)
+        loss = np.nansum(weights[:, 0] * (np.logaddexp(0, logits) - labels * logits))
         if loss >= least:
             break
-        best, least = (inverse_penalty, logits), loss
-    return best
+        tried[inverse_penalty], least = logits, loss
+    best, platt = max(tried), Platt(1, 0, 0)
+    if min(np.sum(labels == 1), np.sum(labels == 0)) >= _MIN_MEMES_TO_CALIBRATE:
+        rows = torch.tensor(labels), torch.tensor(weights[:, 0])
+        scalings = {key: Platt.fit(torch.tensor(logits), *rows) for key, logits in tried.items()}
+        best, platt = min(scalings.items(), key=lambda item: item[1].loss)
+    fit = _fit(features, labels, weights, best)
+    scaled = Regression(platt.slope * fit.weight, platt.slope * fit.bias + platt.intercept)
+    return scaled, platt.slope * tried[best] + platt.intercept
 
 
-def _choose_sharing(held_out_logits: Floats, truth: Flags, folds: list[Flags]) -> float:
-    """Choose by AUROC within each fold, because the folds' intercepts differ by more than a rare label's logits."""
+def _choose_sharing(held_out_logits: Floats, truth: Flags) -> float:
+    """Choose by the micro and macro F1 at the threshold that `train` would give the model."""
 
     def quality(share: float) -> float:
         logits = held_out_logits + share * held_out_logits.mean(axis=1, keepdims=True)
-        return sum(macro(auroc, truth[held], logits[held]) or 0 for held in folds)
+        figures = summary(truth, logits, logits >= OperatingPoint("f1").meet(truth, logits).threshold)
+        return sum(figures[name] or 0 for name in ("micro_f1", "macro_f1"))
 
-    return max(_SHARING, key=quality)
+    return max(_SHARING if truth.any() and not truth.all() else [0], key=quality)
 
 
 def _fit(features: Floats, labels: Floats, weights: Floats, inverse_penalty: float) -> Regression:

@@ -21,12 +21,13 @@ class Platt:
     loss: float
 
     @classmethod
-    def fit(cls, logits: Tensor, truth: Tensor) -> "Platt":
+    def fit(cls, logits: Tensor, truth: Tensor, weights: Tensor | None = None) -> "Platt":
         """Platt's targets, (n + 1) / (n + 2) for a class of n rows, keep the slope finite when the classes separate.
 
         The slope stays positive, so calibration never reverses the ranking.
         """
-        logits, truth = logits[~truth.isnan()].double(), truth[~truth.isnan()].double()
+        weights = torch.ones_like(truth) if weights is None else weights
+        logits, truth, weights = (values[~truth.isnan()].double() for values in (logits, truth, weights))
         if not len(truth):
             return cls(1, 0, 0)
         positives, negatives = truth.sum(), (1 - truth).sum()
@@ -35,10 +36,12 @@ class Platt:
         standard = (logits - centre) / spread
         # A soft target is the same as one row of each class, weighted by the target and by its complement.
         fitted = LogisticRegression(C=math.inf, tol=1e-10).fit(
-            standard.repeat(2)[:, None], [1] * len(truth) + [0] * len(truth), torch.cat([targets, 1 - targets])
+            standard.repeat(2)[:, None],
+            [1] * len(truth) + [0] * len(truth),
+            torch.cat([targets, 1 - targets]) * weights.repeat(2),
         )
         slope, intercept = max(float(fitted.coef_[0, 0]), _SMALLEST_SLOPE), float(fitted.intercept_[0])
-        loss = functional.binary_cross_entropy_with_logits(slope * standard + intercept, targets)
+        loss = functional.binary_cross_entropy_with_logits(slope * standard + intercept, targets, weights)
         return cls(float(slope / spread), float(intercept - slope / spread * centre), float(loss))
 
     @torch.no_grad()

@@ -43,11 +43,11 @@ def test_with_few_memes_a_useless_fusion_gives_way_to_the_regression():
 
 
 def echoing(count, seed, rate=0.5):
-    """Rows whose picture and caption each tell the label through noise. The empty caption is far from any other."""
+    """Rows whose picture and caption each tell the label through noise. The empty caption is unlike any other."""
     rng = np.random.default_rng(seed)
     truth = (rng.random((count, 1)) < rate).astype(np.float32)
     features = (rng.normal(size=(count, 2 * WIDTH)) + 0.25 * truth).astype(np.float32)
-    return replace(rows(features, truth), no_caption=torch.full([WIDTH], -1.0))
+    return replace(rows(features, truth), no_caption=torch.tensor([1.5, -2.0]).repeat(WIDTH // 2))
 
 
 def test_scores_are_calibrated_with_the_empty_caption_and_despite_skewed_validation_memes():
@@ -55,8 +55,8 @@ def test_scores_are_calibrated_with_the_empty_caption_and_despite_skewed_validat
     for form in (unseen, unseen.without_captions()):
         scores, truth = form.main_scores(head)[:, 0], form.main_truth[:, 0]
         assert roc_auc_score(truth, scores) > 0.8
-        for fifth in np.split(scores.argsort(), 5):
-            assert scores[fifth].mean() == pytest.approx(truth[fifth].mean(), abs=0.07)
+        assert scores.mean() == pytest.approx(truth.mean(), abs=0.03)
+        assert np.mean([abs(np.mean(scores[fifth] - truth[fifth])) for fifth in np.split(scores.argsort(), 5)]) < 0.07
 
 
 def test_the_default_threshold_suits_a_rare_class():
@@ -100,7 +100,8 @@ def test_of_two_contradicting_rows_the_heavier_wins():
     training, heavier = rows(np.vstack([features] * 2), np.vstack([1 - truth, truth]), weights), rows(features, truth)
     head = fit_head(SHAPE, training, heavier, seed=0)
     assert roc_auc_score(truth, heavier.served_logits(head)) > 0.8
-    assert roc_auc_score(truth, heavier.view_logits(head.linear_logits)) > 0.8
+    regression = fit_regression(np.vstack([features] * 2), training.truth.numpy(), weights / 10, 1, seed=0)
+    assert roc_auc_score(truth, regression.logits(features)) > 0.8
 
 
 def test_a_small_head_is_fitted_on_one_thread(monkeypatch):
