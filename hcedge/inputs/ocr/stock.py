@@ -77,7 +77,7 @@ class StockNetworks:
 
 
 def load_stock(path: Path) -> Any:
-    """Load a published file as an ONNX model that takes images of any height.
+    """Load a published file as an ONNX model.
 
     The detector has dead channels, whose weights are so tiny that a processor takes many times as long over them.
     They are set to zero.
@@ -85,8 +85,6 @@ def load_stock(path: Path) -> Any:
     import onnx
 
     model = onnx.load(path)
-    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
-    del model.graph.value_info[:]
     constants = (node.attribute[0].t for node in model.graph.node if node.op_type == "Constant")
     for tensor in (*model.graph.initializer, *constants):
         if tensor.data_type == onnx.TensorProto.FLOAT:
@@ -100,6 +98,9 @@ def _open(path: Path, alphabet: tuple[str, ...], threads: int | None) -> tuple[A
         from hcedge.backends.ort import open_session
 
         model = load_stock(path)
+    # A recogniser's file declares lines of 48 pixels, though its layers take other heights too.
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    del model.graph.value_info[:]
     with tempfile.TemporaryDirectory(prefix="hcedge-") as folder:
         (relaxed := Path(folder, path.name)).write_bytes(model.SerializeToString())
         session = open_session(relaxed, threads)
