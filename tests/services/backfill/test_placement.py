@@ -69,7 +69,7 @@ def test_a_worker_gets_every_file_but_those_of_other_variants(bundle, tmp_path):
     others = {file.path for variant in shipment.bundle.variants for file in variant.files}
     others -= {file.path for file in shipment.variant.files}
     names = [{path.relative_to(top).as_posix() for path in top.rglob("*") if path.is_file()} for top in (bundle, copy)]
-    assert names[0] - names[1] == {"README.md", *others}
+    assert names[0] - names[1] == {"README.md", *others, *(file.path for file in shipment.bundle.checks)}
 
 
 @pytest.mark.usefixtures("_object_store")
