@@ -144,7 +144,7 @@ def evaluate_in_detail(
     point = OperatingPoint.parse(predictor.outputs[0].threshold if threshold is None else threshold, prevalence)
     check_floors(floors or {}, prevalence)
     listed, truth, sources = _read(memes, benign, predictor, against)
-    labelled = len(listed) - (len(benign or ()))
+    labelled = len(listed) - len(benign or ())
     sliced = {column: groups.slice_rows(listed, column) for column in slices}
     point.check(truth)
     classifier = predictor if isinstance(predictor, Classifier) else None

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from hcedge_export.model.head import Head
 from hcedge_export.training.linear import fit_regression
+from hcedge_export.training.platt import Platt
 from hcedge_export.training.rows import Rows
 
 # The fusion always keeps a small share, so that `explain` has interactions to read.
@@ -19,10 +20,10 @@ _MIN_VARIANCE = 1e-6
 
 @torch.no_grad()
 def add_linear_path(fusion: Head, training: Rows, validation: Rows, seed: int) -> Head:
-    """Return a head whose logits are `s * fusion + (1 - s) * regression`, with a share s for each output.
+    """Return a head whose logits are `regression + s * (fusion - rival)`, with a share s for each output.
 
-    Each path's mean score on the training memes is set to their share of positives. Validation memes are fewer and
-    are often drawn differently, so an intercept from them would move every score by their bias.
+    The fusion comes calibrated on the validation memes, and the rival is the regression calibrated likewise. Those
+    memes are few and often drawn differently from the training ones, and their bias cancels in the difference.
     """
     rows = training.first_views()
     features, captionless = (torch.cat([r.image, r.text], dim=1).numpy() for r in (rows, rows.without_captions()))
@@ -30,15 +31,17 @@ def add_linear_path(fusion: Head, training: Rows, validation: Rows, seed: int) -
     head = Head(msgspec.structs.replace(fusion.shape, linear=True)).eval()
     weights = {"linear.weight": torch.tensor(regression.weight), "linear.bias": torch.tensor(regression.bias)}
     head.load_state_dict(fusion.state_dict() | weights)
-    paths = fusion.eval(), head.linear_logits
-    offsets = [_offsets(training.highest(training.view_logits(path)), training) for path in paths]
-    fused, linear = (validation.view_logits(path) + offset for path, offset in zip(paths, offsets, strict=True))
-    share = _choose_shares(fused, linear, training, validation)
-    for layer, offset, factor in zip(
-        (head.classifier.layers[-1], head.linear), offsets, (share, 1 - share), strict=True
-    ):
+    head.linear.bias.add_(_offsets(training.highest(training.view_logits(head.linear_logits)), training))
+    linear = validation.view_logits(head.linear_logits)
+    slope, intercept = torch.zeros(2, head.shape.outputs)
+    for outputs in validation.output_groups:
+        platt = Platt.fit(validation.highest(linear)[:, outputs], validation.truth[:, outputs])
+        slope[outputs], intercept[outputs] = platt.slope, platt.intercept
+    share = _choose_shares(validation.view_logits(fusion.eval()), slope * linear + intercept, training, validation)
+    for layer, factor in ((head.classifier.layers[-1], share), (head.linear, 1 - share * slope)):
         layer.weight.mul_(factor[:, None])
-        layer.bias.add_(offset).mul_(factor)
+        layer.bias.mul_(factor)
+    head.linear.bias.sub_(share * intercept)
     if training.no_caption is not None:
         _centre_empty_caption(head, training, training.no_caption)
     return head

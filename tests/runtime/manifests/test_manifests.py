@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from hcedge import Manifest, ManifestError
 from hcedge.manifests import Columns, records
+from hcedge.manifests.sources import list_memes
 
 EXPECTED = [("007", "img/a.png", 'Tea, "milk"; cake', True), ("008", "img/b.png", "NA", False)]
 ROWS = [{"id": i, "img": image, "text": text, "label": int(label)} for i, image, text, label in EXPECTED]
@@ -140,6 +141,13 @@ def test_columns_can_be_named_and_must_then_exist(tmp_path):
 def test_an_unused_column_of_sentences_is_named(tmp_path, caplog, words):
     len(manifest_of(tmp_path, f"img,source,ocr,label\nmy new meme.png,a forum,{words},not at all\n"))
     assert "sentences in 'ocr'. " in caplog.text
+
+
+def test_an_unused_column_of_sentences_in_parquet_is_named(tmp_path, caplog):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pa.table({"image": [b"bytes"], "words": ["Time for some tea"]}), tmp_path / "memes.parquet")
+    assert len(list_memes(tmp_path / "memes.parquet")) == 1
+    assert "sentences in 'words'. " in caplog.text
 
 
 def test_labels_are_never_guessed(tmp_path):

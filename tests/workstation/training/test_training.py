@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_info
 
 from hcedge import Classifier, HcedgeError, Manifest, ManifestError, evaluate
+from hcedge.errors import UnreadTextError
 from hcedge.host.machine import usable_cores
 from hcedge.inference.towers import Features
 from hcedge.inputs import ocr
@@ -223,6 +224,18 @@ def test_train_tells_of_a_threshold_that_flags_nothing_and_export_takes_it(tiny,
     assert "flags 0.0%" in result.missed_target
     export(tmp_path / "model", tmp_path / "bundle", check=manifest, precisions=["fp32"], targets=["cpu"], ocr=False)
     assert caplog.text.count("flags 0.0%") == 2
+
+
+def test_train_reads_the_review_pages_download(tiny, manifest, memes, write_manifest, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise UnreadTextError("the lettering cannot be read")
+
+    monkeypatch.setattr(ocr.CaptionReader, "read", refuse)
+    relabelled = {"id": 1, "img": memes[0].image, "text": memes[0].caption, "label": 1 - memes[0].label}
+    unread = {"id": "new.png", "img": next(iter(Manifest(tiny / "data/train.jsonl"))).image, "label": 1}
+    options = {"val": manifest, "backbone": str(tiny / "clip"), "dim": 4, "recipe": "paper", "cache": tmp_path}
+    result = train([manifest, write_manifest([relabelled, unread])], tmp_path / "model", **options)
+    assert (result.corrections, result.rows, result.failures) == (1, len(memes) + 1, [])
 
 
 def test_wrong_calls_are_refused_before_the_backbone_loads(manifest, memes, write_manifest, tmp_path):
