@@ -1,17 +1,25 @@
 """The edits that a meme meets as it is passed around. Each takes an RGB picture and always gives the same copy."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 Edit = Callable[[Image.Image], Image.Image]
+Size = tuple[int, int]
+Colour = str | tuple[int, ...]
 
 _LOW_JPEG_QUALITY = 35
 _PHONE_ASPECT = 19.5 / 9
 _LONGEST_PADDED_SIDE = 2048
+
+_STORY, _STORY_ROOM = (720, 1280), (640, 900)
+_BLUR_REDUCTION = 4
+_CHECK_PIXELS = 36
 
 # The screenshot's layout, in pixels.
 _SCREEN = (720, 1560)
@@ -60,6 +68,39 @@ def pad(picture: Image.Image, colour: str) -> Image.Image:
     return canvas
 
 
+def fitted(picture: Image.Image, room: Sequence[float]) -> Image.Image:
+    """Scale the picture to fill as much of `room` as its shape allows."""
+    scale = min(most / side for most, side in zip(room, picture.size, strict=True))
+    return picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+
+
+def story(picture: Image.Image, backdrop: Callable[[Image.Image, Size], Image.Image]) -> Image.Image:
+    """Centre the picture on an upright backdrop, as stories and short videos do."""
+    canvas, shown = backdrop(picture, _STORY), fitted(picture, _STORY_ROOM)
+    canvas.paste(shown, ((canvas.width - shown.width) // 2, (canvas.height - shown.height) // 2))
+    return canvas
+
+
+def blurred(picture: Image.Image, size: Size, radius: float = 24) -> Image.Image:
+    small = ImageOps.fit(picture, (size[0] // _BLUR_REDUCTION, size[1] // _BLUR_REDUCTION))
+    return small.filter(ImageFilter.GaussianBlur(radius / _BLUR_REDUCTION)).resize(size, Image.Resampling.BILINEAR)
+
+
+def graded(_: Image.Image, size: Size) -> Image.Image:
+    return blend(size, np.linspace(0, 1, size[1])[:, None], "#833ab4", "#fcb045")
+
+
+def patterned(_: Image.Image, size: Size) -> Image.Image:
+    rows, columns = np.indices(size[::-1], sparse=True)
+    return blend(size, (rows // _CHECK_PIXELS + columns // _CHECK_PIXELS) % 2, "#1d7874", "#f4d35e")
+
+
+def blend(size: Size, shares: ArrayLike, first: Colour, second: Colour) -> Image.Image:
+    """Mix two colours. `shares` is how much of the second each pixel has."""
+    mask = Image.fromarray((255 * np.broadcast_to(shares, size[::-1])).astype(np.uint8))
+    return Image.composite(Image.new("RGB", size, second), Image.new("RGB", size, first), mask)
+
+
 def screenshot(picture: Image.Image, theme: Theme) -> Image.Image:
     """Show the picture as a post in a phone app, between a title bar, its author, comments and a navigation bar."""
     screen = Image.new("RGB", _SCREEN, theme.background)
@@ -75,8 +116,7 @@ def screenshot(picture: Image.Image, theme: Theme) -> Image.Image:
         draw.ellipse((_INSET, top, _INSET + _AVATAR, top + _AVATAR), theme.accent)
         write((2 * _INSET + _AVATAR, top), text)
 
-    scale = min(room / side for room, side in zip(_PICTURE_ROOM, picture.size, strict=True))
-    shown = picture.resize((max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)))
+    shown = fitted(picture, _PICTURE_ROOM)
     screen.paste(shown, ((screen.width - shown.width) // 2, _PICTURE_TOP))
     bar(0, "9:41", "Post", "87%")
     message(_BAR_HEIGHT + 2 * _INSET, "Daily Pictures\n@daily_pictures")
@@ -111,6 +151,9 @@ EDITS: dict[str, Edit] = {
     "padded_black": partial(pad, colour="black"),
     "screenshot_light": partial(screenshot, theme=LIGHT),
     "screenshot_dark": partial(screenshot, theme=DARK),
+    "blurred": partial(story, backdrop=blurred),
+    "graded": partial(story, backdrop=graded),
+    "patterned": partial(story, backdrop=patterned),
     "watermark": watermark,
     "grey": grey,
 }

@@ -23,7 +23,7 @@ from hcedge.inputs.scenes import Clip, choose_frames
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Pixels
 
 # Raise this whenever a change to decoding alters any pixel, because cached training features are keyed by it.
-DECODING_VERSION = 2
+DECODING_VERSION = 3
 
 _SUFFIXES_BEYOND_PILLOW = (".heic", ".heif", ".mp4", ".webm")
 # These say that the path is wrong. Any other failure to read a file, such as too many open files, is the machine's.

@@ -155,10 +155,6 @@ class Preprocessor:
             tuple(further_captions),
         )
 
-    def frames(self, image: ImageSource, windows: int = 1) -> tuple[list[int], Pixels]:
-        meme = self.prepare(image, "")
-        return meme.frame_numbers, meme.pixels
-
     def read_caption(self, image: ImageSource) -> str:
         return self._read(self._decode(image, Budget(self.limits), reduced=False).frames)
 

@@ -84,6 +84,21 @@ def test_a_screenshot_gives_its_picture_and_then_the_whole(edit, size):
     assert whole.height > 0.9 * screen.height
 
 
+@pytest.mark.parametrize("edit", ["blurred", "graded", "patterned"])
+@pytest.mark.parametrize("size", [(640, 640), (640, 400), (600, 900)])
+def test_a_picture_is_found_whatever_surrounds_it(edit, size):
+    meme = photo(*size)
+    ImageDraw.Draw(meme).text(
+        (30, 20), "WHEN THE KETTLE\nTAKES ITS TIME", "white", font_size=60, stroke_width=2, stroke_fill=0
+    )
+    story = EDITS[edit](meme)
+    picture, whole = find_pictures(story)
+    left, top = (story.width - size[0]) // 2, (story.height - size[1]) // 2
+    # A line of the pattern can lie just beside the picture's own edge.
+    assert overlap(picture, (left, top, left + size[0], top + size[1])) >= (0.9 if edit == "patterned" else 1)
+    assert whole == (0, 0, *story.size)
+
+
 def test_a_picture_is_found_on_a_card_on_a_desktop_page():
     page = Image.new("RGB", (1920, 1080), "#d8dce2")
     draw = ImageDraw.Draw(page)
