@@ -18,15 +18,18 @@ def lettered(*placed, size=(640, 400), height=34, ink="white", paper="steelblue"
     return image
 
 
-def foreign(lines, height=36):
-    """These lines in a font that has Cyrillic and Arabic. The test is skipped where there is none."""
-    if lines is ARABIC and not features.check("raqm"):
-        pytest.skip("Pillow cannot shape Arabic here")
+def bold(height):
+    """A font that has Cyrillic and Arabic. The test is skipped where there is none."""
     try:
-        font = ImageFont.truetype("DejaVuSans-Bold.ttf", height)
+        return ImageFont.truetype("DejaVuSans-Bold.ttf", height)
     except OSError:
         pytest.skip("the DejaVu fonts are not installed")
-    return lettered(*(((30, 30 + 250 * row), line) for row, line in enumerate(lines)), font=font)
+
+
+def foreign(lines, height=36):
+    if lines is ARABIC and not features.check("raqm"):
+        pytest.skip("Pillow cannot shape Arabic here")
+    return lettered(*(((30, 30 + 250 * row), line) for row, line in enumerate(lines)), font=bold(height))
 
 
 def require_tesseract(*languages):

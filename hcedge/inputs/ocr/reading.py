@@ -21,11 +21,13 @@ _TRIAL_LINES = 3
 def read_frames(frames: Iterable[Frame], limits: Limits, run: RunGraph, recognisers: Sequence[Recogniser]) -> str:
     """The text of an upload's frames, in the order in which a viewer reads it."""
     budget, transcript, unread = Budget(limits.ocr_steps), Transcript(), []
+    frames = list(frames)
     for frame in frames:
         page = Page(frame, budget)
         transcript.turn_to(page)
         boxes = transcript.not_yet_read(find_lines(page, run, transcript.has_changed))
-        lines = transcript.add(_read_boxes(page, boxes, run, recognisers))
+        lines = _read_boxes(page, boxes, run, recognisers)
+        lines = transcript.add(list(map(_as_word, lines)) if len(frames) > 1 else lines)
         # A frame between scenes may be blurred, so the frames that are not scored count only as a majority.
         unread.append(has_unread_lettering(page, lines))
         if unread[-1] and frame.scored:
@@ -43,6 +45,12 @@ def _unread_text() -> UnreadTextError:
         remedy="Give the caption yourself or, if the text is in another script, "
         "add a recogniser for it with `hcedge export --ocr-script`",
     )
+
+
+def _as_word(line: Line) -> Line:
+    """In a clip that shows one word at a time, "I" is a mere bar, which the recogniser half takes for a digit."""
+    is_bar = line.text in ("0", "1", "l", "|") and 0.5 < line.confidence < 0.95 and line.box.length < 1.05
+    return replace(line, text="I", confidence=1.0) if is_bar else line
 
 
 def _read_boxes(page: Page, boxes: Sequence[Quad], run: RunGraph, recognisers: Sequence[Recogniser]) -> list[Line]:

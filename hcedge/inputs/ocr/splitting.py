@@ -10,7 +10,7 @@ from hcedge.inputs.ocr.page import Page
 from hcedge.inputs.ocr.quads import SEVERAL_WORDS, Quad
 
 # These four are in heights of the line.
-_SIDEWAYS_LENGTH = 0.6  # A box that is narrower than this is first read as turned text.
+_SIDEWAYS_LENGTH = 0.4  # A box that is narrower than this is read as turned text. The word "I" is a little wider.
 _LONGEST_PIECE = 36
 _SPACE, _GUTTER = 0.25, 0.5
 
@@ -20,6 +20,7 @@ _BLANK_INK = 0.15  # of the most ink in any column of pixels
 
 def pieces(page: Page, boxes: Sequence[Quad]) -> list[Quad]:
     turned = [box.turned(1) if box.length < _SIDEWAYS_LENGTH else box for box in boxes]
+    turned = [box.grown(max(box.height - box.width, 0) / 2, 0) for box in turned]  # so that none is stretched much
     return [piece for box in _split_at_gutters(page, turned) for piece in _split_long(page, box)]
 
 

@@ -26,6 +26,7 @@ _BORDER = 12
 _VOWEL_ROOM = 0.08  # heights more above and below, for the marks of scripts such as Devanagari
 _INK_RANGE = 110  # levels from the lightest or the darkest colour, over which ink fades into paper
 _TIMEOUT_SECONDS = 120
+_STEPS_TO_START, _COLUMNS_A_STEP = 250, 12  # what Tesseract costs, in the units of the budget
 # Tesseract's modes for one line. The first fits a baseline, which is usually better but often fails on Arabic.
 _FITTED, _RAW = "7", "13"
 _SURE_CONFIDENCE = 0.75
@@ -51,14 +52,19 @@ class TesseractRecogniser:
         """Tesseract expects dark ink on plain paper. Each line is prepared in several ways, and the best is kept."""
         lines = [Line(box, "", 0.0) for box in boxes]
         versions = [[image for height in _HEIGHTS for image in _ink_on_paper(page, box, height)] for box in boxes]
-        self._improve(lines, [(index, image) for index, images in enumerate(versions) for image in images], _FITTED)
+        self._improve(
+            page, lines, [(index, image) for index, images in enumerate(versions) for image in images], _FITTED
+        )
         unsure = [index for index, line in enumerate(lines) if line.confidence < _SURE_CONFIDENCE]
-        self._improve(lines, [(index, _cropped(image)) for index in unsure for image in versions[index]], _RAW)
+        self._improve(page, lines, [(index, _cropped(image)) for index in unsure for image in versions[index]], _RAW)
         return lines
 
-    def _improve(self, lines: list[Line], versions: Sequence[tuple[int, Pixels]], mode: str) -> None:
+    def _improve(self, page: Page, lines: list[Line], versions: Sequence[tuple[int, Pixels]], mode: str) -> None:
         """Replace each line by the reading of one of its versions, if that is better."""
-        words = self._words([image for _, image in versions], mode) if versions else {}
+        if not versions:
+            return
+        page.budget.spend([_STEPS_TO_START + sum(image.shape[1] for _, image in versions) / _COLUMNS_A_STEP])
+        words = self._words([image for _, image in versions], mode)
         for number, found in words.items():
             index, _ = versions[number]
             confidence = np.average([score for _, score in found], weights=[len(word) for word, _ in found])

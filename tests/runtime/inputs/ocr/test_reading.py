@@ -12,7 +12,7 @@ from hcedge.errors import UnreadTextError
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import full_precision_reader
-from tests.lettering import ARABIC, RUSSIAN, foreign, lettered, plain
+from tests.lettering import ARABIC, RUSSIAN, bold, foreign, lettered, plain
 
 pytest.importorskip("rapidocr")
 
@@ -136,6 +136,13 @@ def test_a_caption_over_moving_footage_is_recognised_once(read, calls):
 )
 def test_text_shown_bit_by_bit_is_read_whole_and_in_order(read, shown, caption):
     assert read(*(lettered(((20, 40), text), size=(320, 120)) for text in shown)) == caption
+
+
+def test_the_word_i_alone_is_told_from_a_digit(read):
+    frames = [lettered(size=(480, 360)) for _ in range(4)]
+    for frame, word in zip(frames, ["I", "HAVE", "1", "CAT"], strict=True):
+        ImageDraw.Draw(frame).text((240, 320), word, "white", bold(40), "mm", stroke_width=3, stroke_fill="black")
+    assert read(*frames) == "i have 1 cat"
 
 
 def test_each_scene_is_judged_by_its_own_lettering(read):
