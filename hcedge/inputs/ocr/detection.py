@@ -16,7 +16,7 @@ from hcedge.inputs.ocr.page import Page
 from hcedge.inputs.ocr.patches import patches
 from hcedge.inputs.ocr.quads import Quad, shares_inside
 
-_Pass = tuple[Quad, float]  # an upright region, and about the scale at which the detector sees it
+_Pass = tuple[Quad, float]  # a region, and about the scale at which the detector sees it
 
 _COARSE_PIXELS = 288**2  # 256 x 256 loses a point and a half of word recall on real posts.
 _LONGEST_SIDE, _LARGEST_ZOOM = 2048, 2.0
@@ -61,6 +61,12 @@ def look_closer(page: Page, boxes: Sequence[Quad], run: RunGraph) -> list[Quad]:
     """The lines that the detector finds around these boxes at a larger scale than before."""
     scales = [max(_CLOSER * _coarse_scale(page.whole), _CLOSER * _FINE_HEIGHT / box.thickness) for box in boxes]
     return _merge(page, [], _regions(page, boxes, scales), run)
+
+
+def look_sideways(page: Page, run: RunGraph) -> list[Quad]:
+    """The lines that run up or down the frame. The detector misses many of them unless the frame is turned."""
+    found = _detect(page, [(page.whole.turned(1), _coarse_scale(page.whole))], run)
+    return [box for box in found if box.certainty >= SURELY_TEXT and box.length > 1.5]
 
 
 def _coarse_scale(region: Quad) -> float:
@@ -146,10 +152,10 @@ def _detect(page: Page, passes: Sequence[_Pass], run: RunGraph) -> list[Quad]:
             probability[tile][inner] = next(maps)[inner]
         cores = patches(probability > _CORE_PROBABILITY, least=3)
         page.budget.spend([len(cores)])
-        size = np.divide((region.width, region.height), probability.shape[::-1])
+        to_page = np.stack([region.across / canvas.shape[1], region.down / canvas.shape[0]])
         for core in cores:
             box = _box_around(core)
-            box = Quad(region.origin + box.origin * size, box.across * size, box.down * size)
+            box = Quad(region.origin + box.origin @ to_page, box.across @ to_page, box.down @ to_page)
             box = box if box.across[1] else page.around(box.corners)
             boxes.append(replace(box, certainty=float(probability[core[:, 1], core[:, 0]].mean())))
     return boxes

@@ -8,9 +8,9 @@ from hcedge.inputs.ocr.lines import LEGIBLE, SURE, Line
 from hcedge.inputs.ocr.page import Page
 from hcedge.inputs.ocr.quads import Quad, shares_inside
 
-# A logistic regression on `_features`. It was fitted on 120 images with mostly illegible boxes: real posts
-# (model-labelled), Multi3Hate's Hindi memes, and drawn captions, watermarks and rows of shapes.
-_WEIGHTS = (-25.18, 35.43, 1.19, -22.39, 1.59, -7.74, -8.07)
+# A logistic regression on `_features`. It was fitted on 163 images with mostly illegible boxes: real posts
+# (model-labelled), Multi3Hate's Hindi memes, alone and in screenshots, and drawn captions, watermarks and rows of shapes.
+_WEIGHTS = (-13.69, 27.64, 0.29, -30.83, 2.1, -8.17, -6.87)
 
 # A watermark lies within this share of the frame from its edge, has fewer heights than this, and covers less of it.
 _EDGE, _WATERMARK_LENGTH, _WATERMARK_AREA = 0.06, 12, 0.02
@@ -21,23 +21,18 @@ def has_unread_lettering(page: Page, lines: Sequence[Line]) -> bool:
     if not (boxes := [line.box for line in lines if line.is_unread]):
         return False
     regions = [page.whole, *(Quad.upright(*box) for box in page.frame.pictures)]
-    # Top and bottom text that is larger than the rest marks out a meme's picture, even where no edge does.
+    # Large top and bottom text marks out a meme's picture, even where no edge does.
     usual = sorted(line.box.height for line in lines)[len(lines) // 2]
-    if len(boxes := [box for box in boxes if box.height > usual]) > 1:
-        corners = np.concatenate([box.corners for box in boxes])
-        regions.append(Quad.upright(*corners.min(axis=0), *corners.max(axis=0)))
+    if boxes := [box for box in boxes if box.height > usual]:
+        between = page.around(np.concatenate([box.corners for box in boxes]))
+        regions += [between] if between.area > 2 * sum(box.area for box in boxes) else []
     for shares in shares_inside([line.box for line in lines], regions).T:
         inside = [line for line, share in zip(lines, shares, strict=True) if share > 0.5]
         unread = [line for line in inside if line.is_unread]
-        read = sum(_prominence(line) * min(line.merit / SURE, 1) for line in inside if line.merit >= LEGIBLE)
-        if sum(map(_prominence, unread)) > read and np.dot(_features(unread, page), _WEIGHTS) > 0:
+        read = sum(line.box.width * min(line.merit / SURE, 1) for line in inside if line.merit >= LEGIBLE)
+        if sum(line.box.width for line in unread) > read and np.dot(_features(unread, page), _WEIGHTS) > 0:
             return True
     return False
-
-
-def _prominence(line: Line) -> float:
-    """Large type counts for more than its area, because a meme's lettering is larger than the app's around it."""
-    return line.box.area * line.box.height
 
 
 def _features(lines: Sequence[Line], page: Page) -> list[float]:

@@ -51,6 +51,10 @@ class Quad:
         """The width in units of the height. Latin type has about two and a half characters in each."""
         return self.width / self.height
 
+    @property
+    def is_sideways(self) -> bool:
+        return bool(abs(self.across[1]) > abs(self.across[0]))
+
     @cached_property
     def corners(self) -> Points:
         right = self.origin + self.across

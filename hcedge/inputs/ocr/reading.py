@@ -6,9 +6,9 @@ from dataclasses import replace
 from hcedge.errors import UnreadTextError
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
-from hcedge.inputs.ocr.detection import find_lines, look_closer, unexplained
+from hcedge.inputs.ocr.detection import find_lines, look_closer, look_sideways, unexplained
 from hcedge.inputs.ocr.legibility import has_unread_lettering
-from hcedge.inputs.ocr.lines import LEGIBLE, SURE, Line, Recogniser
+from hcedge.inputs.ocr.lines import LEGIBLE, SURE, SURELY_TEXT, Line, Recogniser
 from hcedge.inputs.ocr.networks import RunGraph
 from hcedge.inputs.ocr.page import Budget, Page, too_much_text
 from hcedge.inputs.ocr.quads import Quad, shares_inside
@@ -27,6 +27,9 @@ def read_frames(frames: Iterable[Frame], limits: Limits, run: RunGraph, recognis
         transcript.turn_to(page)
         boxes = transcript.not_yet_read(find_lines(page, run, transcript.has_changed))
         lines = _read_boxes(page, boxes, run, recognisers)
+        if frame.scored and _may_be_turned(lines):
+            turned = _read_boxes(page, transcript.not_yet_read(look_sideways(page, run)), run, recognisers)
+            lines = max(lines, turned, key=_legible_characters)
         lines = transcript.add(list(map(_as_word, lines)) if len(frames) > 1 else lines)
         # A frame between scenes may be blurred, so the frames that are not scored count only as a majority.
         unread.append(has_unread_lettering(page, lines))
@@ -45,6 +48,17 @@ def _unread_text() -> UnreadTextError:
         remedy="Give the caption yourself or, if the text is in another script, "
         "add a recogniser for it with `hcedge export --ocr-script`",
     )
+
+
+def _may_be_turned(lines: Sequence[Line]) -> bool:
+    """Whether most of the lettering is sideways or in illegible scraps. Whole unread lines are another script."""
+    sure = [line for line in lines if line.box.certainty >= SURELY_TEXT]
+    bad = [line.box for line in sure if line.box.is_sideways or (line.merit < LEGIBLE and not line.is_unread)]
+    return 2 * sum(box.area for box in bad) > sum(line.box.area for line in sure)
+
+
+def _legible_characters(lines: Sequence[Line]) -> float:
+    return sum(line.confidence * len(line.text) for line in lines if line.merit >= LEGIBLE)
 
 
 def _as_word(line: Line) -> Line:
