@@ -9,7 +9,8 @@ from hcedge.inputs.ocr.page import Page
 from hcedge.inputs.ocr.quads import Quad, shares_inside
 
 # A logistic regression on `_features`. It was fitted on 163 images with mostly illegible boxes: real posts
-# (model-labelled), Multi3Hate's Hindi memes, alone and in screenshots, and drawn captions, watermarks and rows of shapes.
+# (model-labelled), Multi3Hate's Hindi memes, alone and in screenshots, and drawn captions, watermarks and rows of
+# shapes. The images that should be scored had two and a half times the weight.
 _WEIGHTS = (-13.69, 27.64, 0.29, -30.83, 2.1, -8.17, -6.87)
 
 # A watermark lies within this share of the frame from its edge, has fewer heights than this, and covers less of it.

@@ -33,8 +33,8 @@ class CaptionReader:
         """Return the text of these frames in reading order, or "" if they have none.
 
         Raises:
-            UnreadTextError: Most of the lettering cannot be read.
-            InputError: There is more text than `limits` allows, or OCR is not installed.
+            UnreadTextError: Most of the lettering cannot be read, or there is more than `limits` allows.
+            InputError: OCR is not installed.
         """
         further: list[Recogniser] = [
             PpOcrRecogniser(self.run, script.graph, SCRIPT_LINE_HEIGHT)

@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
@@ -12,6 +13,7 @@ from hcedge.errors import UnreadTextError
 from hcedge.inputs.frame import Frame
 from hcedge.inputs.limits import Limits
 from hcedge.inputs.ocr import full_precision_reader
+from hcedge.inputs.ocr.stock import load_stock, stock_path
 from tests.lettering import ARABIC, RUSSIAN, bold, foreign, lettered, plain
 
 pytest.importorskip("rapidocr")
@@ -40,6 +42,13 @@ def read(calls):
 def test_large_lettering_takes_one_pass_and_one_reading_of_each_line(read, calls):
     assert read(MEME) == "when the tea is ready and the cake is gone"
     assert calls == [DETECTOR, RECOGNISER, RECOGNISER]
+
+
+def test_the_detector_is_loaded_without_denormal_weights():
+    graph = load_stock(stock_path(DETECTOR)).graph
+    tensors = [*graph.initializer, *(node.attribute[0].t for node in graph.node if node.op_type == "Constant")]
+    weights = np.abs(np.concatenate([onnx.numpy_helper.to_array(tensor).ravel() for tensor in tensors]))
+    assert weights[weights > 0].min() > np.finfo(np.float32).tiny
 
 
 def test_a_textured_picture_takes_one_pass(read, calls):
