@@ -126,7 +126,8 @@ class OcrGate:
     ) -> None:
         """Pad each recogniser's probe to every width, as a GPU does at its start."""
         recognisers = {name: graph for name, graph in graphs.items() if name != DETECTOR}
-        with closing(CpuBackend(recognisers)) as backend:
+        backend: Backend = CpuBackend(recognisers)
+        with closing(backend):
             backend.max_batch = 1
             padded = probe_errors(backend, self.probe_arrays, {name: names[name] for name in recognisers})
         for name, error in padded.items():
