@@ -150,7 +150,7 @@ def table(routes, transcriptions=None):
 @click.option("--rows", type=int, help="Only the first so many memes.")
 @click.option("--round", "round_rows", default=64, show_default=True, help="Memes in a round.")
 @click.option("--single", default=16, show_default=True, help="Of those, how many are also timed one by one.")
-@click.option("--practice", "warm", default=16, show_default=True, help="Memes of --data that warm each route.")
+@click.option("--practice", "warm", default=32, show_default=True, help="Memes of --data that warm each route.")
 @click.option("--batch", "batch_sizes", multiple=True, default=(2, 8), show_default=True, help="Sizes that peers try.")
 @click.option("--plot", type=Path, help="Draw speed against fidelity in this file.")
 def main(model, bundle, memes, data, reference, names, no_captions, rows, round_rows, single, warm, batch_sizes, plot):
