@@ -33,6 +33,7 @@ _HIDDEN = {
     "off centre down": (-0.16, 1.27, -1.33, 1.0, -0.02, 0.9, -0.11, 0.55),
 }
 _OUTPUT, _BIAS = (5.45, -5.36, -4.86, -4.28, -0.04, -5.91, -0.16, -4.32), 1.26
+_WEIGHTS = np.array(list(_HIDDEN.values()), np.float32).T.copy()
 
 _LINES, _PROBES = 320, 64  # Each direction is read at so many lines, and at so many points along each line.
 _EDGE_LEVELS = 3  # of 255, above JPEG noise
@@ -48,7 +49,7 @@ _PHONE_ASPECT = 1.7
 def find_outlined(frame: Image.Image, box: Sides) -> Sides | None:
     """Return the picture inside `box`, to the pixel, if there is one."""
     rectangles, measures = measure_rectangles(frame, box)
-    hidden = np.einsum("mh,mr->hr", np.array(list(_HIDDEN.values()), np.float32), measures).clip(0)
+    hidden = np.einsum("hm,mr->hr", _WEIGHTS, measures).clip(0)  # A matrix product would wake BLAS's threads.
     scores = np.einsum("h,hr->r", np.array(_OUTPUT, np.float32), hidden) + _BIAS
     if not np.any(scores > 0):
         return None
@@ -64,14 +65,15 @@ def measure_rectangles(frame: Image.Image, box: Sides) -> tuple[NDArray[np.int_]
     columns = _Direction(_grey(frame, box, min(_LINES, width), _PROBES))
     areas = np.outer(rows.spans, columns.spans)
     aspects = np.abs(np.log(rows.spans * height)[:, None] - np.log(columns.spans * width))
-    down, across = np.nonzero((areas >= _AREAS[0]) & (areas <= _AREAS[1]) & (aspects < np.log(_MAX_ASPECT)))
-    (top, bottom), (left, right) = rows.places[:, down], columns.places[:, across]
+    kept = np.flatnonzero((areas >= _AREAS[0]) & (areas <= _AREAS[1]) & (aspects < np.log(_MAX_ASPECT)))
+    down, across = np.divmod(kept, len(columns.spans))
+    (top, bottom), (left, right) = rows.places.take(down, axis=1), columns.places.take(across, axis=1)
     counts = rows.count(down, left, right), columns.count(across, top, bottom)
     inside, outline, overshoot, on_border, _ = counts[0] + counts[1]
-    area, edges = areas[down, across], rows.density + columns.density
+    area, edges = areas.take(kept), rows.density + columns.density
     outside = (edges - inside).clip(0) / 2 / (1 - area)
     log_outside, log_inside = (np.log(density / 0.05 + 0.04) for density in (outside, inside / 2 / area))
-    rectangles = np.stack([left, top, right, bottom], axis=1) * (width, height, width, height) + box[:2] * 2
+    sides = np.array([left * width + box[0], top * height + box[1], right * width + box[0], bottom * height + box[1]])
     measures = [
         np.ones_like(area),
         area,
@@ -85,11 +87,11 @@ def measure_rectangles(frame: Image.Image, box: Sides) -> tuple[NDArray[np.int_]
         np.minimum(counts[0][-1], counts[1][-1]),
         overshoot,
         on_border,
-        aspects[down, across],
-        np.sqrt(np.abs((rectangles[:, 0] + rectangles[:, 2]) / frame.width - 1)),
+        aspects.take(kept),
+        np.sqrt(np.abs((sides[0] + sides[2]) / frame.width - 1)),
         np.abs(top + bottom - 1),
     ]
-    return rectangles.round().astype(int), np.array(measures, np.float32)
+    return sides.round().astype(int).T, np.array(measures, np.float32)
 
 
 class _Direction:
@@ -99,7 +101,7 @@ class _Direction:
         edges, filled = _edges(lines), np.ptp(lines[2:-2], axis=0) > _BLANK_LEVELS
         cuts = _cuts(edges, filled)
         self._pairs = np.array(np.nonzero(cuts[:, None] < cuts))  # [2, pairs]
-        self.places = cuts[self._pairs] / len(filled)
+        self.places = (cuts / len(filled)).astype(np.float32).take(self._pairs)
         self.spans = self.places[1] - self.places[0]
         blank = np.concatenate([[0], (~filled).cumsum()])[cuts] / len(filled)
         self.blank_outside = blank[-1] - blank[self._pairs[1]] + blank[self._pairs[0]]
@@ -109,6 +111,7 @@ class _Direction:
         counted = totals.cumsum(axis=1, dtype=np.int16)[:, cuts + np.arange(4)[:, None]].cumsum(axis=0)
         before, short_of, up_to, past = counted.transpose(1, 2, 0).astype(np.float32, order="C")  # [cuts, probes + 1]
         self._before, self._along, self._past = before / edges.size, up_to - short_of, past / edges.size
+        self._on_border = ((cuts == 0) | (cuts == len(filled))).astype(np.float32)
         self.density = self._past[-1, -1]
 
     def count(self, pairs: NDArray[np.intp], start: Floats, end: Floats) -> Floats:
@@ -118,14 +121,14 @@ class _Direction:
         corners, how many of the two lie on the border, and how much of the weaker of the others is drawn.
         """
         sides = self._pairs.take(pairs, axis=1)
-        first, last = (sides * (_PROBES + 1) + (place * _PROBES + 0.5).astype(int) for place in (start, end))
+        first, last = (sides * (_PROBES + 1) + (place * _PROBES + 0.5).astype(np.intp) for place in (start, end))
         between = self._past.take(last[1]) - self._past.take(first[1])
         between -= self._before.take(last[0]) - self._before.take(first[0])
         drawn = self._along.take(last) - self._along.take(first)
         overshoot = (self._along[:, -1].take(sides) - drawn).sum(axis=0) / _PROBES
-        on_border, shares = sides == [[0], [len(self._along) - 1]], drawn / np.maximum(last - first, 1)
-        weaker = (shares + on_border).min(axis=0)
-        return np.array([between, shares.sum(axis=0), overshoot, on_border.sum(axis=0), weaker])
+        shares, on_border = drawn / np.maximum(last[0] - first[0], 1).astype(np.float32), self._on_border.take(sides)
+        weaker = np.minimum(*(shares + on_border))
+        return np.array([between, shares[0] + shares[1], overshoot, on_border[0] + on_border[1], weaker])
 
 
 def _grey(frame: Image.Image, box: Sides, columns: int, rows: int) -> Pixels:
