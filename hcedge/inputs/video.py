@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from PIL import Image
@@ -120,7 +120,7 @@ class _Player:
         has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
         self._decoders: list[VideoCodecContext] = [stream.codec_context]
         if has_alpha and stream.codec_context.name in ("vp8", "vp9"):
-            self._decoders.append(CodecContext.create(stream.codec_context.name, "r"))
+            self._decoders.append(cast("VideoCodecContext", CodecContext.create(stream.codec_context.name, "r")))
         most = min(budget.limits.clip_megapixels, budget.limits.megapixels, 2000)
         for decoder in self._decoders:  # A frame may be larger than the header says. FFmpeg counts its padding too.
             decoder.options, decoder.thread_count = {"max_pixels": str(int(most * 1e6) + 2**19)}, 1

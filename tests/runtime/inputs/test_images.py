@@ -205,6 +205,15 @@ def test_a_frame_past_the_working_size_looks_as_it_would_below_it(mode, monkeypa
     assert np.abs(seen(small.resize((90, 60), Image.Resampling.NEAREST))[0] - expected.astype(int)).max() <= 2
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"])
+def test_a_still_past_the_budget_is_refused_before_it_is_decoded(kind, monkeypatch):
+    data = encoded(Image.new("RGB", (500, 500)), kind)
+    assert seen(data, decoded_megapixels=30)
+    monkeypatch.setattr("PIL.ImageFile.ImageFile.load", lambda _: pytest.fail("it was decoded"))
+    with pytest.raises(InputError, match="limit decoded_megapixels"):
+        seen(data, decoded_megapixels=0.5)
+
+
 def test_a_gif_cannot_outgrow_the_limit_in_a_later_frame():
     data = encoded(Image.new("P", (4, 4)), "GIF")
     frame = data[data.index(b",\0\0\0\0") : -1]
