@@ -30,6 +30,7 @@ JETPACK_6 = {
     "platform_machine": "aarch64",
     "platform_release": "5.15.148-tegra",
 }
+JETPACK_NUMPY = "numpy==1.21.5"
 UV = [sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--no-python-downloads"]
 BARE = ["--no-header", "--no-annotate"]
 TARGET = ["--python-version=3.10", "--python-platform=aarch64-manylinux_2_35", "--only-binary=:all:"]
@@ -50,9 +51,9 @@ def requirements(lines: list[str]) -> Iterator[str]:
             yield from requirements(PROJECT["optional-dependencies"][extra])
 
 
-def resolve(extras: set[str]) -> dict[str, str]:
+def resolve(extras: set[str], *installed: str) -> dict[str, str]:
     """Return the version of each package that these extras install. Extras that resolve together resolve apart too."""
-    wanted = "\n".join(requirements([*PROJECT["dependencies"], f"{PROJECT['name']}[{','.join(extras)}]"]))
+    wanted = "\n".join(requirements([*installed, *PROJECT["dependencies"], f"{PROJECT['name']}[{','.join(extras)}]"]))
     result = subprocess.run([*UV, *BARE, *TARGET], input=wanted, capture_output=True, text=True)
     if result.returncode:
         sys.exit(f"{result.stderr}The runtime extras cannot be installed on JetPack 6.")
@@ -64,6 +65,7 @@ def resolve(extras: set[str]) -> dict[str, str]:
 
 if __name__ == "__main__":
     extras = set(PROJECT["optional-dependencies"]) - LEFT_OUT
+    resolve({"tensorrt"}, JETPACK_NUMPY)  # The install that docs/gpu.md gives leaves it in place.
     resolve(extras)
     versions = resolve(extras - {"ocr"})
     if hiding := [name for name in versions if name.startswith("opencv")]:
