@@ -4,7 +4,7 @@
     python benchmarks/known.py [--cache DIR] BUNDLE DATA scale FILE
 
 The matching limits were chosen on the first memes of `full-size`, `harmless` and Multi3Hate, which `copies --tuning`
-shows. Everything else here takes the last ones.
+shows, and on the last few. Everything else here takes other memes.
 """
 
 import io
@@ -43,6 +43,7 @@ COPIES |= {
     "half": partial(Image.Image.rotate, angle=180),
 }
 COPIES |= {"mirrored": ImageOps.mirror}
+LAST_SEEN = (16, 8, 8)  # So many of each set's last memes shaped the rule for watermarks.
 
 
 def resave(picture):
@@ -76,7 +77,9 @@ class Bench:
         """Half are Propaganda memes, a quarter are programming memes, and a quarter are Multi3Hate's."""
         sets = (self.memes("full-size/memes"), self.memes("harmless"), self.memes("multi3hate/en")[::15])
         shares = (count // 2, count // 4, count // 4)
-        return [meme for memes, n in zip(sets, shares, strict=True) for meme in (memes[:n] if tuning else memes[-n:])]
+        if not tuning:
+            sets = [memes[-seen - 1 :: -1] for memes, seen in zip(sets, LAST_SEEN, strict=True)]
+        return [meme for memes, share in zip(sets, shares, strict=True) for meme in memes[:share]]
 
     def picture(self, path):
         return next(images.frames(path, self.classifier.preprocessor.limits)).flat.copy()
@@ -123,7 +126,7 @@ def main(context, bundle, data, cache):
 
 
 @main.command()
-@click.option("--memes", "count", default=32, show_default=True)
+@click.option("--memes", "count", default=24, show_default=True)
 @click.option("--tuning", is_flag=True, help="Take the memes that the limits were chosen on.")
 @click.pass_obj
 def copies(bench, count, tuning):
@@ -195,7 +198,7 @@ def clips(bench, count):
 
 
 @main.command()
-@click.option("--memes", "count", default=32, show_default=True)
+@click.option("--memes", "count", default=24, show_default=True)
 @click.pass_obj
 def allowed(bench, count):
     """Allow memes, and count those that stay allowed. No caption is sent, so only the pixels can show a change."""

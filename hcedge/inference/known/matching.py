@@ -81,6 +81,9 @@ def _has_same_lettering(event: Event, query: Query, overlays: list[outline.Overl
     if lettering is None or event.lettering is None:
         # A crop must leave some of the lettering, whether or not that can be read.
         return is_identical or (is_untouched and (lettering is None or bool(lettering.letters)))
+    if not is_untouched and all(overlay.worst_inner_patch <= _UNTOUCHED_PATCH for overlay in overlays):
+        # OCR mixes a watermark in a corner with the words around it.
+        return known.share_in(lettering) >= _ALL_WORDS and not changes(known, lettering).swapped
     if not is_untouched:
         return _says_the_same(known, lettering)
     if not is_identical and (kept := known.share_in(lettering)) < _ALL_WORDS:

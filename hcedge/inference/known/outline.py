@@ -29,6 +29,8 @@ _FAINT, _STRONG = 0.2, 3  # An edge is lost below the first multiple of `_EDGE_L
 _LEAST_EDGES = 100  # A picture with fewer points on an edge is blank.
 _RIM = 2  # This many points along the border depend on what a crop has cut away.
 _PATCH = 7  # The side of the square in which changes are counted, which is about that of a short word.
+_FROM_CENTRE = np.abs((np.arange(_SIDE) + 0.5) / _SIDE - 0.5)
+_NEAR_TOP_OR_BOTTOM, _OFF_CENTRE = _FROM_CENTRE > 0.35, _FROM_CENTRE > 0.02
 
 _INSETS = np.arange(-7, 6) / 28  # A side of a copy lies inside the known picture after a crop, and outside with a band.
 _SEARCH_SIDE = 24
@@ -73,6 +75,8 @@ class Overlay:
     """The picture's new edges, as a share of the same."""
     worst_patch: float
     """The largest share of the points in one patch whose edge is lost or new."""
+    worst_inner_patch: float
+    """The same, leaving out the corners where watermarks go."""
     recoloured: float
     """The largest change in the chroma of a region, out of 255. It is 0 if either picture is grey."""
     turned: bool
@@ -147,6 +151,7 @@ class Picture:
             lost=int(lost.sum()) / count,
             added=int(added.sum()) / count,
             worst_patch=float(patches.max()) / _PATCH**2,
+            worst_inner_patch=float(patches[~np.outer(_NEAR_TOP_OR_BOTTOM, _OFF_CENTRE)].max()) / _PATCH**2,
             recoloured=float(
                 (np.abs(colours - known.colours) * np.outer(*_inside(spans, _COLOUR_SIDE))).max() * in_colour
             ),

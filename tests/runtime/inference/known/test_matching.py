@@ -30,6 +30,15 @@ def test_a_block_follows_a_meme_through_edits(known, edit, lettering):
     assert found(known, EDITS[edit](meme(1)), lettering) is None
 
 
+def test_ocr_may_mix_a_watermark_in_a_corner_into_the_words_but_not_one_in_the_middle(known):
+    remember(known, 1, "tea", meme(0))
+    mixed = CAPTION.replace("have", "@daily have")
+    assert [found(known, written(meme(0), "@daily", place), mixed) for place in [(310, 268), (160, 150)]] == [
+        "tea",
+        None,
+    ]
+
+
 def test_a_block_holds_when_turned_or_mirrored_whatever_the_towers_and_ocr_make_of_that(known):
     for seed in range(6):
         remember(known, 1, seed, meme(seed))
