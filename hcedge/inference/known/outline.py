@@ -170,10 +170,10 @@ def _search(known: Floats, edges: Floats) -> tuple[Floats, float]:
     is <K, R E C'> = <K C, R E>. So one matrix product gives it for all pairs.
     """
     known, edges = _pooled(known, _SEARCH_SIDE), _pooled(edges, _SEARCH_SIDE)
-    spans, inside, resampling = _all_spans()
+    spans, inside, resampling, coverage = _all_spans()
     moved = resampling @ edges
     products = moved.reshape(len(spans), -1) @ (known @ resampling).reshape(len(spans), -1).T
-    energies = (inside @ known**2 @ inside.T) * ((moved**2).sum(axis=1) @ resampling.sum(axis=1).T)
+    energies = (inside @ known**2 @ inside.T) * (np.einsum("srx,srx->sx", moved, moved) @ coverage)
     correlations = products / np.sqrt(energies + 1e-6)
     return spans[list(np.unravel_index(correlations.argmax(), correlations.shape))], float(correlations.max())
 
@@ -238,10 +238,11 @@ def _pooling(side: int) -> Floats:
 
 
 @cache
-def _all_spans() -> tuple[Floats, Floats, Floats]:
+def _all_spans() -> tuple[Floats, Floats, Floats, Floats]:
     spans = np.array([(start, 1 - end) for start in _INSETS for end in _INSETS])
     inside = _inside(spans, _SEARCH_SIDE)
-    return spans, inside, _resampling(spans, _SEARCH_SIDE, _SEARCH_SIDE) * inside[..., None]
+    resampling = _resampling(spans, _SEARCH_SIDE, _SEARCH_SIDE) * inside[..., None]
+    return spans, inside, resampling, resampling.sum(axis=1).T
 
 
 @cache
