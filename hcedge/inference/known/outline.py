@@ -207,7 +207,7 @@ def _positions(spans: Floats, points: int) -> Floats:
 
 
 def _inside(spans: Floats, points: int) -> Floats:
-    return (np.abs(_positions(spans, points) - 0.5) <= 0.5).astype(np.float32)
+    return np.asarray((np.abs(_positions(spans, points) - 0.5) <= 0.5).astype(np.float32))
 
 
 def _resampling(spans: Floats, points: int, source_points: int) -> Floats:
