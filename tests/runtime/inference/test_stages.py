@@ -371,7 +371,7 @@ def test_a_lone_call_runs_the_image_tower_while_it_reads(fp32, memes, frames):
             assert self.backend.entered.wait(10)
             return "tea"
 
-    first, *rest = (Image.open(meme.image).convert("RGB").resize((40, 40)) for meme in memes[:frames])
+    first, *rest = (Image.open(meme.image).convert("RGB").resize((40, 40)) for meme in memes[: 2 * frames : 2])
     first.save(file := io.BytesIO(), "PNG", save_all=True, append_images=rest)
     (found,), (expected,) = (
         [predictor.submit(file.getvalue(), caption).result()]
