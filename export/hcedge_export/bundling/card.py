@@ -90,7 +90,8 @@ def _describe(scored: LabelledScores) -> str:
 
 
 def _accuracy(bundle: Bundle, scored: LabelledScores) -> str:
-    hateful, flagged, figures = scored.truth.any(axis=1), scored.flagged.any(axis=1), scored.summary()
+    hateful, flagged = (np.asarray(labels.any(axis=1)) for labels in (scored.truth, scored.flagged))
+    figures = scored.summary()
     prevalence = bundle.outputs[0].prevalence or ASSUMED_PREVALENCE
     rows = [
         ("figure", "value", "share of hateful memes at which it holds"),

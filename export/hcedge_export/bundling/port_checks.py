@@ -83,6 +83,6 @@ def _draw(seed: int, width: int, height: int) -> Image.Image:
     blobs = np.random.default_rng(seed).integers(256, size=(height // 20, width // 20, 3), dtype=np.uint8)
     image = Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
     font = ImageFont.load_default(width // 9)
-    lettering = {"font": font, "anchor": "mm", "align": "center", "stroke_width": 2, "stroke_fill": "black"}
-    ImageDraw.Draw(image).text((width / 2, height / 2), "ONE MORE\nCUP OF TEA", "white", **lettering)
+    middle, words = (width / 2, height / 2), "ONE MORE\nCUP OF TEA"
+    ImageDraw.Draw(image).text(middle, words, "white", font, "mm", align="center", stroke_width=2, stroke_fill="black")
     return image

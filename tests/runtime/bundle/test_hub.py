@@ -73,7 +73,9 @@ def test_only_the_variant_that_runs_is_fetched_and_only_once(hub, bundle, memes,
         result = Classifier("hf://team/name", "cpu", "fp32").predict(memes[0].image, memes[0].caption)
         assert result.score == pytest.approx(reference_scores[0], abs=1e-4)
     (variant,) = (variant for variant in Bundle.read(bundle).variants if variant.name == "cpu-fp32")
-    assert sorted(hub.fetched) == sorted(["bundle.json", "tokenizer.json", "tokenizer-overrides.json", *(file.path for file in variant.files)])
+    assert sorted(hub.fetched) == sorted(
+        ["bundle.json", "tokenizer.json", "tokenizer-overrides.json", *(file.path for file in variant.files)]
+    )
     assert all(path.startswith("/team/name/resolve/") for path in hub.requests)
 
 
