@@ -30,7 +30,7 @@ test: $(VENV)/.installed-test $(BINDINGS) tiny
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/python .ci/resolve_extras.py
-	HCEDGE_TINY=$(TINY) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	HCEDGE_TINY=$(TINY) OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 	$(MAKE) -o tiny test-install
 
 tiny: $(VENV)/.installed
