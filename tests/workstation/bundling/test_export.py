@@ -97,7 +97,7 @@ def test_int8_needs_enough_memes(cli, tiny, memes, write_manifest, tmp_path):
 
 
 def test_an_interrupted_export_leaves_the_earlier_bundle_whole(model, bundle_copy, monkeypatch):
-    def interrupt(_):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     before = Bundle.read(bundle_copy)

@@ -20,7 +20,7 @@ folder = pathlib.Path("written")
 for name in sys.argv[1:]:
     target, precision = name.split("-")
     classifier = hcedge.Classifier(folder / "bundle", "cpu", precision, target=target)
-    results = classifier.predict_many(hcedge.Manifest(folder / "data/test.jsonl").pairs())
+    results = [classifier.predict(*pair) for pair in hcedge.Manifest(folder / "data/test.jsonl").pairs()]
     (folder / f"{name}.json").write_text(json.dumps([result.score for result in results]))
 """
 EXPORT_AND_READ = """
@@ -42,7 +42,8 @@ def released(request):
 
 
 def scores(predictor, released):
-    return [result.score for result in predictor.predict_many(Manifest(released / "data" / "test.jsonl").pairs())]
+    """Score one meme at a time, because FP16 rounds differently in batches of other sizes."""
+    return [predictor.predict(*pair).score for pair in Manifest(released / "data" / "test.jsonl").pairs()]
 
 
 def open_variant(bundle, name):
