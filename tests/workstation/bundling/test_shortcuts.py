@@ -25,7 +25,7 @@ def test_harmful_reduced_decoding_is_caught_though_no_gate_meme_is_a_large_jpeg(
     draft = JpegImagePlugin.JpegImageFile.draft
 
     def losing_colour(image, mode, size):
-        return draft(image, "L", size)
+        return draft(image, "L" if min(size) < min(image.size) else mode, size)
 
     monkeypatch.setattr(JpegImagePlugin.JpegImageFile, "draft", losing_colour)
     export(model, tmp_path / "new", reuse=bundle, check=manifest, targets=["cpu"], precisions=["int8"])

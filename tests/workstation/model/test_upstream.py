@@ -79,7 +79,7 @@ def test_assumptions_are_printed_and_recorded(cli, tmp_path):
         assert "Assumed: the activation is quick_gelu (--activation)" in text
         assert "Assumed: caption mode none" in text
         assert "output_super, pre_output_image" in text
-    assert "Flag rate" in result.stderr
+    assert "At threshold 0.5 the model flags" in result.stderr
     assert {variant["checked_on"] for variant in index["variants"]} == {"generated probes"}
     assert "int8" not in {variant["precision"] for variant in index["variants"]}
 

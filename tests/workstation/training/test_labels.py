@@ -54,7 +54,9 @@ def test_a_weight_of_zero_removes_a_meme():
     assert corrected([("a", "tea", 0, 1), ("b", "tea", 0, 1)], [("a", "tea", 0, 0)])[0] == [("b", "tea", 0, 1)]
 
 
-def test_weights_are_read_from_their_column(write_manifest):
+def test_weights_are_read_from_their_column(write_manifest, tmp_path):
+    (tmp_path / "a.png").touch()
+
     def read(*weights, column=None):
         rows = [
             {"img": "a.png", "text": "", "label": row % 2, "Weight": w} for row, w in enumerate([1, 1, 1, *weights])
