@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from filelock import FileLock
 
 from hcedge.arrays import Array
@@ -27,6 +28,9 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 with needs_extra("openvino", "--device openvino"):
     import openvino
+
+# The bindings fill their tables of NumPy types on first use, and two threads that do so together wait for ever.
+_ = openvino.Tensor(np.zeros(1, openvino.Type.f32.to_dtype())).data
 
 ENGINE = f"OpenVINO {openvino.__version__.partition('-')[0]}"
 

@@ -36,6 +36,21 @@ if not (child := os.fork()):
     sys.exit(0 if max(abs(a - b) for a, b in zip(scores(), found)) < 1e-6 else 3)
 print(json.dumps([classifier.device, found, os.waitpid(child, 0)[1], sockets]))
 """
+# Each fork is a process in which nothing has been converted yet, and the alarm ends one that hangs.
+FIRST_CONVERSIONS = """
+import os, signal, threading, numpy
+from hcedge.backends.openvino import openvino
+def convert(together):
+    together.wait()
+    openvino.Tensor(numpy.zeros(2, openvino.Type.u8.to_dtype()), shared_memory=True).data
+for _ in range(100):
+    if not os.fork():
+        signal.alarm(10)
+        together = threading.Barrier(8)
+        threads = [threading.Thread(target=convert, args=[together]) for _ in range(8)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads], os._exit(0)
+    assert os.wait()[1] == 0
+"""
 
 
 def export_again(tiny, output):
@@ -75,6 +90,10 @@ def test_it_needs_no_onnx_runtime_no_vnni_and_no_network_and_survives_a_fork(for
     assert "do not survive a fork" in done.stderr
     expected = [result.score for result in Classifier(formed, "cpu").predict_many(list(manifest.pairs())[:24])]
     assert np.abs(np.subtract(scores, expected)).mean() < 0.001
+
+
+def test_two_threads_can_be_the_first_to_convert_an_array():
+    subprocess.run([sys.executable, "-c", FIRST_CONVERSIONS], timeout=60, check=True)
 
 
 def test_no_graph_gets_more_threads_than_were_asked_for(formed):
