@@ -11,6 +11,11 @@ GPU_EXTRAS ?= tensorrt
 endif
 GPU_EXTRAS ?= export,ocr,gpu,tensorrt
 
+# The hub's client overflows on a timeout of more than 24 days, so one that means "for ever" is shortened.
+ifeq ($(shell test "$${HF_HUB_ETAG_TIMEOUT:-0}" -gt 2000000 && echo long),long)
+export HF_HUB_ETAG_TIMEOUT := 2000000
+endif
+
 # Other versions of NVIDIA's bindings, which the tests compare signatures with.
 ifeq ($(shell uname -sm),Linux x86_64)
 BINDINGS := $(addprefix $(VENV)/bindings/,tensorrt-10 tensorrt-11 cuda-12)
