@@ -159,7 +159,8 @@ def test_the_share_of_unread_text_is_reported(bundle, memes, write_manifest, mon
         raise UnreadTextError("the lettering cannot be read")
 
     monkeypatch.setattr(ocr.CaptionReader, "read", refuse)
-    report = evaluate(Classifier(bundle, "cpu", "fp32"), write_manifest([*memes[:3], replace(memes[3], caption=None)]))
+    classifier = Classifier(bundle, "cpu", "fp32", threshold=0.999)  # The picture alone must not be enough to flag it.
+    report = evaluate(classifier, write_manifest([*memes[:3], replace(memes[3], caption=None)]))
     assert "Refused for unread text: 25.0%" in str(evaluation_sections(report))
 
 
