@@ -63,7 +63,8 @@ def _plan(signature: Signature, rows: Rows, max_batch: int | None) -> Iterator[t
         largest = batch_buckets(signature, max_batch)[-1]
         groups = [order[start : start + largest] for start in range(0, len(order), largest)]
     else:
-        groups = list(_cpu_groups(signature, order, costs))
+        # Runs that go side by side end closest together if the longest start first.
+        groups = list(_cpu_groups(signature, order, costs))[::-1]
     for group in groups:
         yield group, _pad(signature, rows, group, sizes, max_batch)
 

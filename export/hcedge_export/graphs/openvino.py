@@ -16,8 +16,6 @@ from hcedge_export.graphs.dialects import Dialect
 
 _TO_CHANNELS_LAST = (0, 2, 3, 1)
 _TOKEN_STEP = 16  # AMX multiplies 16 rows at once, so padding to a multiple of that costs little.
-_CLASS_GROUP = 128
-_NEVER = -1e4  # a logit whose probability is exactly 0
 
 
 def write_openvino_graph(standard: Path) -> Path:
@@ -84,8 +82,6 @@ class _Translator(Dialect):
             return [self.op(kind, self._fenced(x), _input(node, 1))]
         if kind == "NonZero":
             return [self._token_places(x)]
-        if kind == "TopK" and (source := x.producer()) and _input(source, 0) in self._products:
-            return self._likeliest_class(self._products[_input(source, 0)])
         return None
 
     def _multiply(self, product: _Product) -> ir.Value:
@@ -153,22 +149,6 @@ class _Translator(Dialect):
         places = self.op("NonZero", taken)
         missing = self.op("Mod", self.op("Neg", self.op("Shape", places, start=1)), [_TOKEN_STEP])
         return self.op("Concat", places, self.op("Expand", [0], self.op("Concat", [2], missing, axis=0)), axis=1)
-
-    def _likeliest_class(self, classifier: _Product) -> list[ir.Value]:
-        """Find the best group of classes, and then the best class in it. OpenVINO's TopK is slow over a long row."""
-        missing = -len(classifier.bias) % _CLASS_GROUP
-        padded = replace(
-            classifier,
-            codes=self.op("Pad", classifier.codes, [0, 0, 0, missing]),
-            scales=np.pad(classifier.scales, (0, missing), "edge"),
-            bias=np.pad(classifier.bias, (0, missing), constant_values=_NEVER),
-        )
-        groups = self.op("Reshape", self.op("Softmax", self._multiply(padded), axis=-1), [0, 0, -1, _CLASS_GROUP])
-        group = self.ops("TopK", self.op("ReduceMax", groups, [3], keepdims=0), [1], outputs=2)[1]
-        members = self.op("Expand", self.op("Unsqueeze", group, [3]), [1, 1, 1, _CLASS_GROUP])
-        chosen = self.op("Squeeze", self.op("GatherElements", groups, members, axis=2), [2])
-        best, place = self.ops("TopK", chosen, [1], outputs=2)
-        return [best, self.op("Add", self.op("Mul", group, [_CLASS_GROUP]), place)]
 
 
 def _starts_mlp(node: ir.Node) -> bool:

@@ -124,5 +124,5 @@ class OcrExport:
             to_half(model, ({INPUT: row[None]} for row in rows))
         if height:  # after the move to FP16, which cannot hold a code point
             alphabet = script.alphabet if script else listed_alphabet(source.metadata_props)
-            append_best_symbols(graph, code_points(alphabet))
+            append_best_symbols(graph, code_points(alphabet), grouped=integer)
         return model

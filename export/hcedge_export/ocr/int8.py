@@ -1,7 +1,7 @@
 """Writing a PP-OCR network in INT8 for ONNX Runtime's CPU provider."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +13,11 @@ from hcedge.inputs.ocr.stock import PIXEL_MIDDLE
 from hcedge_export.graphs.dialects import Dialect
 from hcedge_export.ocr.calibration import calibrate
 from hcedge_export.ocr.source import Step, attributes, constant
-from hcedge_export.ocr.writer import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, FloatWriter
-from hcedge_export.towers.description import Linear
+from hcedge_export.ocr.writer import CLASS_GROUP, TO_CHANNELS_FIRST, TO_CHANNELS_LAST, FloatWriter
+from hcedge_export.towers.description import Int8Linear, Linear
 
 _SECOND_PRODUCT = 7  # its place among the nodes of an "mlp" step
+_NEVER = -1e4  # a logit whose probability is 0
 _HEADROOM = 1.1  # over the largest value that calibration saw
 
 
@@ -85,6 +86,7 @@ class Int8Writer(FloatWriter):
 
     def _product(self, x: ir.Value, step: Step, start: int) -> ir.Value:
         factors, layer = self.calibration.smoothed(step, start)
+        layer = _in_whole_groups(layer) if step.kind == "classifier" else layer
         return self.graph.linear(self.graph.op("Mul", x, factors), layer)
 
     def _convolution(self, step: Step) -> None:
@@ -110,6 +112,14 @@ class Int8Writer(FloatWriter):
     def _steps(self, value: ir.Value, levels: int) -> Tensor:
         peaks = self.calibration.peaks[value]
         return peaks.clamp(min=float(peaks.median()) / 4 + 1e-6) * _HEADROOM / levels
+
+
+def _in_whole_groups(classifier: Int8Linear) -> Int8Linear:
+    """Fill the last group of classes with copies of the first class that can never win."""
+    count = len(classifier.bias)
+    classes = torch.arange(count + -count % CLASS_GROUP)
+    padded = classifier.columns(classes.where(classes < count, 0))
+    return replace(padded, code_bias=padded.code_bias.where(classes < count, _NEVER))
 
 
 def _is_integer(step: Step) -> bool:

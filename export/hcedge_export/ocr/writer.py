@@ -13,6 +13,7 @@ from hcedge_export.graphs.dialects import CpuDialect, Dialect
 from hcedge_export.ocr.source import Step, attributes, constant, operand, steps
 
 TO_CHANNELS_FIRST, TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
+CLASS_GROUP = 128
 _MASKED_LOGIT = -1000.0
 _TO_THE_END = 2**31 - 1
 
@@ -159,11 +160,23 @@ def is_spatial_mean(node: ir.Node) -> bool:
     return axes is not None and axes.numpy().tolist() == [2, 3] and node.attributes.get_int("keepdims", 1) == 1
 
 
-def append_best_symbols(graph: Dialect, code_points: NDArray[np.float32]) -> None:
-    """Turn a finished graph's [rows, steps, classes] into [rows, steps, (code point, probability)]."""
+def append_best_symbols(graph: Dialect, code_points: NDArray[np.float32], *, grouped: bool) -> None:
+    """Turn a finished graph's [rows, steps, classes] into [rows, steps, (code point, probability)].
+
+    A CPU's TopK is ten times slower than its ReduceMax. So if the classes fill whole groups, the best group is found
+    first, and then the best class in it.
+    """
     probabilities = graph.graph.outputs.pop()
     name, probabilities.name = str(probabilities.name), "probabilities"
-    best, classes = graph.ops("TopK", probabilities, [1], outputs=2, axis=-1)
+    if grouped:
+        groups = graph.op("Reshape", probabilities, [0, 0, -1, CLASS_GROUP])
+        group = graph.ops("TopK", graph.op("ReduceMax", groups, [3], keepdims=0), [1], outputs=2, axis=-1)[1]
+        members = graph.op("Add", graph.op("Mul", group, [CLASS_GROUP]), list(range(CLASS_GROUP)))
+        chosen = graph.op("GatherElements", probabilities, members, axis=2)
+        best, place = graph.ops("TopK", chosen, [1], outputs=2, axis=-1)
+        classes = graph.op("GatherElements", members, place, axis=2)
+    else:
+        best, classes = graph.ops("TopK", probabilities, [1], outputs=2, axis=-1)
     symbols = graph.op("Concat", graph.op("Gather", code_points, classes), best, axis=-1)
     symbols.name, symbols.dtype, symbols.shape = name, ir.DataType.FLOAT, ir.Shape(["batch", "steps", 2])
     graph.graph.outputs.append(symbols)

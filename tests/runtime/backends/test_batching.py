@@ -88,4 +88,4 @@ def test_a_graph_that_packs_its_rows_is_charged_for_no_padding():
     backend = Summing(None)
     backend.signatures["sum"] = msgspec.structs.replace(backend.signatures["sum"], packs_rows=True)
     run_rows(backend, "sum", {"values": [np.ones(length) for length in (40, 2, 20, 2, 30)]})
-    assert backend.shapes == [(4, 30), (1, 40)]
+    assert backend.shapes == [(1, 40), (4, 30)]
