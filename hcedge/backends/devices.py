@@ -90,12 +90,12 @@ def open_backend(request: Request, device: str) -> tuple[str, Variant, Backend]:
 
 
 def openvino_wins() -> bool:
-    """Tell whether this CPU is as recent as Sapphire Rapids or Zen 4, which AVX-512's bfloat16 flag marks.
+    """Tell whether this CPU has AMX, with which OpenVINO reads captions faster than ONNX Runtime does.
 
-    With AVX2 alone it is several times slower than ONNX Runtime. The flags are read first, as its import takes long.
+    On Zen 5 it gains nothing, and with AVX2 alone it is much slower. The flags are read first, as its import is slow.
     """
     with suppress(OSError):
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+        return "amx_int8" in Path("/proc/cpuinfo").read_text()
     return False
 
 
