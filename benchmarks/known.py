@@ -4,7 +4,7 @@
     python benchmarks/known.py [--cache DIR] BUNDLE DATA scale FILE
 
 The matching limits were chosen on the first memes of `full-size`, `harmless` and Multi3Hate, which `copies --tuning`
-shows, and on the last few. Everything else here takes other memes.
+shows, and on a few dozen others. `copies` takes other memes, up to 44 of them.
 """
 
 import io
@@ -134,8 +134,9 @@ def copies(bench, count, tuning):
     known, memes, missed = bench.open(), bench.full_size(count, tuning=tuning), Counter()
     known.remember([decide(bench.query(meme.image), 1, meme.id) for meme in memes])
     for meme in memes:
+        ids = {str(meme.id), found(known, bench.query(meme.image))}  # A set may hold one meme twice.
         for edit in COPIES:
-            if found(known, bench.query(meme.image, None, edit)) != str(meme.id):
+            if found(known, bench.query(meme.image, None, edit)) not in ids - {None}:
                 missed[edit] += 1
                 click.echo(f"Missed {meme.image}, {edit}")
     row = (*(str(len(memes) - missed[edit]) for edit in COPIES), f"{1 - missed.total() / len(memes) / len(COPIES):.1%}")
@@ -185,7 +186,8 @@ def clip(picture, *, size=(320, 240), quality=23):
 @click.pass_obj
 def clips(bench, count):
     """Match clips that share a fade, a watermark and an end card, and differ in the middle of a photograph."""
-    pictures = [ImageOps.fit(bench.picture(meme.image), (880, 660)) for meme in bench.memes("multi3hate/en")[::-20]]
+    memes = {meme.value("template"): meme for meme in bench.memes("multi3hate/en")[::-20]}  # One of each picture.
+    pictures = [ImageOps.fit(bench.picture(meme.image), (880, 660)) for meme in memes.values()]
     pictures = [picture.crop((220, 200, 660, 460)) for picture in pictures[:count]]
     known, queries, wrong, again = bench.open(), [bench.fresh(clip(picture)) for picture in pictures], 0, 0
     for picture, query in zip(pictures, queries, strict=True):
