@@ -1,6 +1,6 @@
 """Compare this checkout's speed with an earlier commit's, on one bundle.
 
-    python -m benchmarks.commits COMMIT BUNDLE MEMES [--memes 32] [--rounds 3]
+    python -m benchmarks.commits COMMIT BUNDLE MEMES [--memes 64] [--rounds 3]
 
 Each side has a process and a server of its own, and the two take turns. The earlier commit's dependencies must be
 installed. A ratio is the median over the rounds of the earlier time divided by today's, so above 1 is faster now.
@@ -105,7 +105,7 @@ def compare(way, sides, pairs, rounds):
 @click.argument("commit")
 @click.argument("bundle", type=click.Path(exists=True, resolve_path=True))
 @click.argument("manifest")
-@click.option("--memes", default=32)
+@click.option("--memes", default=64)
 @click.option("--rounds", default=3, help="With captions, there are three times as many.")
 def main(commit, bundle, manifest, memes, rounds):
     here = Path(__file__).parents[1]

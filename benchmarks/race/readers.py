@@ -21,6 +21,7 @@ _SHORT_LINES = {"Rec.rec_img_shape": [3, 48, 96]}
 READERS = {
     "RapidOCR": ({}, False),
     "tuned RapidOCR": (_FIVE_SETTINGS, False),
+    "tuned RapidOCR with short lines": (_FIVE_SETTINGS | _SHORT_LINES, False),
     "tuned RapidOCR in bfloat16": (_FIVE_SETTINGS, True),
     "tuned RapidOCR in bfloat16 with short lines": (_FIVE_SETTINGS | _SHORT_LINES, True),
 }
