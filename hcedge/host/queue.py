@@ -27,18 +27,18 @@ class Stage(Generic[_Item]):
     """Handles one batch. It must not raise."""
     lanes: Lanes
     most_rows: int
-    enough: int = 1
-    """With fewer items than this, the stage lets earlier stages go first, so that its batch can fill."""
+    enough: Callable[[], int] = lambda: 1
+    """With fewer items than this gives, the stage lets earlier stages go first, so that its batch can fill."""
     waiting: deque[tuple[_Item, int, float]] = field(default_factory=deque)
     """Each item, with its rows and the time at which it stops waiting for others."""
 
     @property
     def is_due(self) -> bool:
-        return len(self.waiting) >= self.enough or self.waiting[0][2] < time.monotonic()
+        return len(self.waiting) >= self.enough() or self.waiting[0][2] < time.monotonic()
 
     def take(self) -> list[_Item]:
         """Take one lane's share of the items, so that a few of them still spread over all the lanes."""
-        share, room = max(math.ceil(len(self.waiting) / self.lanes.count), self.enough), self.most_rows
+        share, room = max(math.ceil(len(self.waiting) / self.lanes.count), self.enough()), self.most_rows
         batch: list[_Item] = []
         while self.waiting and len(batch) < share and ((room := room - self.waiting[0][1]) >= 0 or not batch):
             batch.append(self.waiting.popleft()[0])

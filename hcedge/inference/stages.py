@@ -89,7 +89,8 @@ class Stages:
         def tower(work: Callable[..., None], cpu_batch: int) -> Stage[_Part]:
             if gpu_batch:
                 return Stage(partial(work, this), Lanes(_DEVICE_LANES), gpu_batch)
-            return Stage(partial(work, this), cores, cpu_batch, enough=cpu_batch)
+            # A batch holds no more than one core's share of the memes, or else the other cores would stand idle.
+            return Stage(partial(work, this), cores, cpu_batch, lambda: min(cpu_batch, this._jobs // cores.count))
 
         self._preparing = Stage(partial(Stages._prepare, this), cores, min(gpu_batch or 1, _MEMES_PER_DECODER_CALL))
         self._text = tower(Stages._encode_windows, BATCH_SIZE)

@@ -291,6 +291,21 @@ def test_further_captions_are_scored_beside_the_caption(fp32, pairs):
         fp32.predict(image, "tea", "a title")
 
 
+def test_as_many_memes_as_cores_are_not_gathered_on_one_core(fp32, pairs):
+    together = threading.Barrier(Device.workers)
+
+    class InStep(Preprocessor):
+        def prepare(self, *upload, **callbacks):
+            together.wait(60)
+            prepared = super().prepare(*upload, **callbacks)
+            together.wait(60)
+            return prepared
+
+    predictor = on_device(fp32, None, InStep)
+    wait([predictor.submit(*pair) for pair in pairs[: Device.workers]])
+    assert sorted(run for run in predictor.backend.runs if run[0] == "text") == [("text", 1)] * Device.workers
+
+
 def test_a_slow_upload_holds_back_no_other(fp32, pairs):
     class Slow(Preprocessor):
         def prepare(self, image, caption, further, **hooks):
