@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from hcedge.evaluation.edits import EDITS
+from hcedge.inference.known import decide, matching
 from tests.runtime.inference.known.drawn import CAPTION, found, meme, query, remember, saved, scene, written
 
 
@@ -28,6 +29,15 @@ def test_a_block_follows_a_meme_through_edits(known, edit, lettering):
     remember(known, 1, "tea", meme(0))
     assert found(known, EDITS[edit](meme(0)), lettering) == "tea"
     assert found(known, EDITS[edit](meme(1)), lettering) is None
+
+
+@pytest.mark.parametrize(
+    ("lettering", "cosine", "applies"),
+    [("the biscuits have", 0.5, True), ("the biscuits have", 0.2, False), (CAPTION, 0.2, True), ("jam", 0.5, False)],
+)
+def test_words_bring_up_a_crop_that_the_towers_find_unlike_the_meme(lettering, cosine, applies):
+    entry, copy = decide(query(meme(0)), 1), query(EDITS["crop_10"](meme(0)), lettering)
+    assert matching.applies(*entry, copy, np.full((1, 1), cosine), is_likely=False) == applies
 
 
 def test_ocr_may_mix_a_watermark_in_a_corner_into_the_words_but_not_one_in_the_middle(known):
