@@ -4,7 +4,8 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -33,11 +34,36 @@ class PerProcess(Generic[_Value]):
         self._value, self._lock = None, threading.Lock()
 
 
+class _Delays(threading.Condition):
+    """Counts the blocks that a fork must wait for."""
+
+    count = 0
+
+    def hold_none(self) -> None:
+        self.acquire()
+        self.wait_for(lambda: not self.count)
+
+
+@contextmanager
+def no_forks() -> Iterator[None]:
+    """Make a fork in another thread wait until this block has ended."""
+    with _DELAYS:
+        _DELAYS.count += 1
+    try:
+        yield
+    finally:
+        with _DELAYS:
+            _DELAYS.count -= 1
+            _DELAYS.notify_all()
+
+
 def _start_afresh() -> None:
+    _DELAYS.release()
     for holder in _HOLDERS:
         holder._abandon()
 
 
 _HOLDERS: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
+_DELAYS = _Delays(threading.Lock())
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(before=_DELAYS.hold_none, after_in_parent=_DELAYS.release, after_in_child=_start_afresh)

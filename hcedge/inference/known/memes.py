@@ -162,9 +162,8 @@ class KnownMemes:
             entries = list(record.entries(list(numbers)))
         stored = {event.number: decode(kept.features, len(view.common)) for event, kept in entries if kept}
         if stored:
-            together = (
-                directions(np.vstack(list(stored.values())), view.common) @ directions(query.features, view.common).T
-            )
+            rows = (directions(features, view.common) for features in (np.vstack([*stored.values()]), query.features))
+            together = np.einsum("sf,pf->sp", *rows)  # A matrix product could wake BLAS's threads.
             starts = np.cumsum([0, *map(len, stored.values())])
             cosines |= {number: together[starts[row] : starts[row + 1]] for row, number in enumerate(stored)}
             likely |= _best(

@@ -16,6 +16,7 @@ from PIL import Image
 
 from hcedge.arrays import Floats, Pixels
 from hcedge.bundle.baseline import unit_length
+from hcedge.host.forks import no_forks
 from hcedge.inference.known.codes import CODE_BITS, random_signs
 
 # These five define what is stored, so a change to them needs a new format.
@@ -83,7 +84,7 @@ class Overlay:
 
 
 class Picture:
-    """One of an upload's pictures."""
+    """One of an upload's pictures. Its products run on BLAS's threads, and a fork during one would never return."""
 
     def __init__(self, pixels: Pixels) -> None:
         self._image = Image.fromarray(pixels)
@@ -91,9 +92,11 @@ class Picture:
         self._small = np.asarray(self._grey.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), np.float32)
         self._turns: Floats | None = None
 
+    @no_forks()
     def outline(self) -> Outline:
         return Outline(np.sign(np.trunc(_contrast(self._small))), self._chroma())
 
+    @no_forks()
     def projections(self) -> Floats:
         """Project the sizes of the low spatial frequencies. A mirror keeps them, and a quarter turn transposes them."""
         sizes = np.abs(_cosines() @ self._small @ _cosines().T) ** 0.5
@@ -101,11 +104,13 @@ class Picture:
         upper = np.concatenate([part[~np.tri(len(part), dtype=bool)] - part.mean() for part in parts])
         return unit_length(upper @ random_signs(len(upper), CODE_BITS))
 
+    @no_forks()
     def is_turned(self, known: Outline) -> bool:
         """Whether the known picture fits best when turned or mirrored. This is much quicker than `overlay`."""
         correlations = self._correlations(known)
         return bool(correlations.argmax() and correlations.max() > _UNRELATED)
 
+    @no_forks()
     def overlay(self, known: Outline, *, thorough: bool = False) -> Overlay | None:
         """Find the orientation and the crop that fit best. The result is None if the pictures have little in common.
 

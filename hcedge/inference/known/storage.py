@@ -8,13 +8,13 @@ rest the file is complete by itself, and can be copied or mounted read-only.
 import os
 import secrets
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from hcedge.errors import KnownError
+from hcedge.host.forks import no_forks
 from hcedge.host.progress import log
 
 OWNER_ONLY = 0o600
@@ -26,43 +26,13 @@ _STAMP = "hcedge stamp "
 _CHUNK_BYTES = 1 << 20
 
 
-class _Connections(threading.Condition):
-    """Counts the open connections, for a fork to wait until there is none.
-
-    SQLite tracks its file locks in the process's memory, so a child forked in mid-transaction could not lock the file.
-    """
-
-    count = 0
-
-    @contextmanager
-    def counted(self) -> Iterator[None]:
-        with self:
-            self.count += 1
-        try:
-            yield
-        finally:
-            with self:
-                self.count -= 1
-                self.notify_all()
-
-    def hold_none(self) -> None:
-        self.acquire()
-        self.wait_for(lambda: not self.count)
-
-
-_connections = _Connections(threading.Lock())
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_connections.hold_none, after_in_parent=_connections.release, after_in_child=_connections.release
-    )
-
-
 @contextmanager
 def connect(path: Path) -> Iterator[sqlite3.Connection]:
     """Open an existing file. SQLite's errors inside the block become `KnownError`."""
     wal = _beside(path, "-wal")
     try:
-        with _connections.counted():
+        # SQLite tracks its file locks in memory, so a child forked in mid-transaction could not lock the file.
+        with no_forks():
             if _is_foreign(wal, path):
                 _set_aside(wal, path)
             # Without a log, a process that may not write cannot create the files through which SQLite shares one.

@@ -172,8 +172,8 @@ def _spans(length: float) -> list[slice]:
 
 def _box_around(core: NDArray[np.intp]) -> Quad:
     """The box of the line that has this core: upright, or along the core's main axis if that fits it clearly better."""
-    x, y = (core - core.mean(axis=0)).T
-    angle = (math.atan2(2 * x @ y, x @ x - y @ y) / 2 + math.pi / 4) % (math.pi / 2) - math.pi / 4
+    x, y = (core - core.mean(axis=0)).T  # Long dot products of these would wake BLAS's threads.
+    angle = (math.atan2(2 * (x * y).sum(), (x * x - y * y).sum()) / 2 + math.pi / 4) % (math.pi / 2) - math.pi / 4
     axes = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
     along, upright = axes @ (core.T + 0.5), core.T + 0.5
     if (np.ptp(along, axis=1) + 1).prod() > _TILTED_AREA * (np.ptp(upright, axis=1) + 1).prod():

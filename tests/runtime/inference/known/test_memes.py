@@ -175,6 +175,24 @@ def test_threads_and_forked_processes_see_each_others_decisions_on_their_next_ca
     assert (found(known, files[12]), found(known, files[13]), len(known)) == ("12", "13", 14)
 
 
+FORKS_DURING_OVERLAYS = """
+import os, threading
+from tests.runtime.inference.known.drawn import meme, query
+first, second = (query(meme(seed)).pictures()[0] for seed in (0, 1))
+def overlay():
+    for _ in range(60):
+        second.overlay(first.outline(), thorough=True)
+(thread := threading.Thread(target=overlay)).start()
+while thread.is_alive():
+    os.waitpid(os.fork() or os._exit(0), 0)
+"""
+
+
+def test_a_fork_during_a_comparison_hangs_neither_thread():
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", FORKS_DURING_OVERLAYS], env=environment, timeout=60, check=True)
+
+
 KILLED_WRITER = """
 import os, signal, sqlite3, sys
 from hcedge.inference.known import Event
