@@ -34,7 +34,7 @@ def measure(classifier, memes):
     timed(classifier, memes[0].image, None)
     read, milliseconds = zip(*(timed(classifier, meme.image, None) for meme in memes), strict=True)
     given = [words(meme.caption) for meme in memes]
-    found = [words(prediction.text if prediction else "") for prediction in read]
+    found = [words((prediction and prediction.text) or "") for prediction in read]
     common = sum((ours & theirs).total() for ours, theirs in zip(found, given, strict=True))
     recall, precision = (common / max(sum(counts.total() for counts in side), 1) for side in (given, found))
     scored = [(meme, prediction) for meme, prediction in zip(memes, read, strict=True) if prediction]

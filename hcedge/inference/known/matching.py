@@ -21,7 +21,7 @@ _SAME_COLOURS = 40
 # Shares of a blocked caption's trigrams. OCR drops a whole line once a crop has cut into it.
 _ALL_WORDS, _MOST_WORDS, _SOME_WORDS = 0.8, 0.5, 0.15
 
-_ALIKE_FEATURES = 0.4  # Below this cosine, some shared words are a common phrase or a watermark on another picture.
+_ALIKE_FEATURES = 0.4  # Below this cosine, shared words are a common phrase or a watermark on another picture.
 _SAME_FEATURES = 0.85  # Below this cosine, an upload is not worth decoding again to compare it with a seal.
 
 
@@ -45,8 +45,7 @@ def applies(event: Event, evidence: Evidence, query: Query, cosines: Floats, *, 
     kept = known.share_in(query.caption) if known.letters else 0
     # A crop takes words away and a screenshot adds some, so either caption may be a part of the other.
     shared = max(kept, query.caption.share_in(known)) if kept else 0
-    words_suggest_it = kept >= _ALL_WORDS or (shared >= _MOST_WORDS and cosines.max() >= _ALIKE_FEATURES)
-    if evidence.outlines is None or not (is_likely or words_suggest_it):
+    if evidence.outlines is None or not (is_likely or (shared >= _MOST_WORDS and cosines.max() >= _ALIKE_FEATURES)):
         return False
     scenes, overlays = outline.unpack(evidence.outlines), []
     has_other_words = query.is_read and known.letters and query.caption.letters and shared < _SOME_WORDS

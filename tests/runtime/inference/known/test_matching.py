@@ -33,7 +33,7 @@ def test_a_block_follows_a_meme_through_edits(known, edit, lettering):
 
 @pytest.mark.parametrize(
     ("lettering", "cosine", "applies"),
-    [("the biscuits have", 0.5, True), ("the biscuits have", 0.2, False), (CAPTION, 0.2, True), ("jam", 0.5, False)],
+    [("the biscuits have", 0.5, True), ("the biscuits have", 0.2, False), ("jam", 0.5, False)],
 )
 def test_words_bring_up_a_crop_that_the_towers_find_unlike_the_meme(lettering, cosine, applies):
     entry, copy = decide(query(meme(0)), 1), query(EDITS["crop_10"](meme(0)), lettering)
